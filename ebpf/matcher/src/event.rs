@@ -1,0 +1,67 @@
+//! What the eBPF programs and their loader tell each other.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Entry, LANES};
+
+/// The kernel's limit on a path, with its closing zero byte. Longer paths are denied.
+pub const PATH_MAX: usize = 4096;
+
+/// What the kernel appends to the path of a file that has been unlinked.
+pub const DELETED: &[u8] = b" (deleted)";
+
+/// Byte offsets of kernel fields, read from the running kernel's BTF.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Offsets {
+    pub file_path: u32,
+    pub file_inode: u32,
+    pub file_mode: u32,
+    pub file_flags: u32,
+    pub inode_mode: u32,
+    pub mount_flags: u32,
+    pub dentry_parent: u32,
+    pub dentry_hashed: u32,
+    pub binprm_filename: u32,
+    pub socket_type: u32,
+    pub socket_sock: u32,
+    pub sock_net: u32,
+}
+
+/// The run that the programs confine.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Run {
+    pub cgroup: u64,
+    /// The run's PID namespace, so that events carry the ids that the run sees.
+    pub pid_namespace_device: u64,
+    pub pid_namespace_inode: u64,
+    /// The run's PID 1, as the host numbers it. It is the broker, and judges its own calls.
+    pub broker: u32,
+    pub audit: u32,
+    pub start: [u32; LANES],
+}
+
+/// What a [`Denial`] is about.
+pub mod hook {
+    pub const READ: u32 = 0;
+    pub const WRITE: u32 = 1;
+    pub const EXEC: u32 = 2;
+    /// The target is the `sockaddr` that was given.
+    pub const CONNECT: u32 = 3;
+    /// A Unix socket that belongs to another network namespace. There is no target.
+    pub const UNIX: u32 = 4;
+    /// An open that found nothing, at a path where the walls may be hiding a file of the host's.
+    pub const MISSING: u32 = 5;
+}
+
+/// The head of a ring buffer record. The rest of the record is the target.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Denial {
+    pub hook: u32,
+    pub entry: Entry,
+    pub firm: u32,
+    pub pid: u32,
+    pub program: [u8; 16],
+}

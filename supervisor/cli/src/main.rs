@@ -1,0 +1,64 @@
+//! The `agent-run` binary: arguments and output. The work is done by the crates beneath it.
+
+#![forbid(unsafe_code)]
+
+mod args;
+mod check;
+mod doctor;
+mod log;
+mod output;
+mod project;
+mod run;
+mod setting;
+mod why;
+
+use std::io::{ErrorKind, Write};
+use std::process::ExitCode;
+
+use agent_run_policy::printable;
+use agent_run_runner::FAILED;
+use clap::Parser;
+
+use args::{Arguments, Command};
+
+fn main() -> ExitCode {
+    let status = match Arguments::try_parse() {
+        Ok(arguments) => dispatch(arguments).unwrap_or_else(|error| report(&error)),
+        Err(error) => {
+            _ = error.print();
+            if error.use_stderr() { FAILED } else { 0 }
+        }
+    };
+    ExitCode::from(status as u8)
+}
+
+fn dispatch(Arguments { options, command, words }: Arguments) -> anyhow::Result<i32> {
+    if std::env::var_os("AGENT_RUN_LOG").is_some() {
+        env_logger::init_from_env("AGENT_RUN_LOG");
+    }
+    match command.unwrap_or(Command::Run { words }) {
+        Command::Run { words } => run::run(&options, words),
+        Command::Init => project::init(&options),
+        Command::Trust => project::trust(&options),
+        Command::Check { target, all } => check::check(&options, target, all),
+        Command::Why { question } => why::why(&options, question),
+        Command::Log { run, runs: false } => log::events(&options, run.as_deref()),
+        Command::Log { runs: true, .. } => log::runs(&options),
+        Command::Doctor => doctor::doctor(&options),
+    }
+}
+
+fn report(error: &anyhow::Error) -> i32 {
+    // Whoever was reading has seen all that they wanted.
+    if error.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) {
+        return 0;
+    }
+    let text = match error.downcast_ref::<agent_run_policy::Error>() {
+        Some(error) => {
+            format!("agent-run: cannot use the policy\n{}", error.render(false, output::colour()))
+        }
+        None => format!("agent-run: {}\n", printable(format!("{error:#}"))),
+    };
+    _ = std::io::stderr().write_all(text.as_bytes());
+    FAILED
+}

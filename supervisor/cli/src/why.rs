@@ -1,0 +1,54 @@
+//! `agent-run why`
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use agent_run_policy::{Action, Question};
+use agent_run_recorder::{Verdict, text};
+use anyhow::Result;
+use serde_json::json;
+
+use crate::args::{Options, Why};
+use crate::output::{Output, explanation};
+use crate::setting::Setting;
+
+pub fn why(options: &Options, question: Why) -> Result<i32> {
+    let each = |targets: Vec<OsString>| targets.into_iter().map(|target| vec![target]).collect();
+    let (action, targets): (_, Vec<Vec<OsString>>) = match question {
+        Why::Read { paths } => (Action::Read, each(paths)),
+        Why::Write { paths } => (Action::Write, each(paths)),
+        Why::Connect { destinations } => (Action::Connect, each(destinations)),
+        Why::Exec { words } => (Action::Exec, vec![split_if_quoted(words)]),
+    };
+    let (policy, _) = Setting::new(options)?.trusted_policy()?;
+    let (mut output, mut all_allowed) = (Output::new(), true);
+    for words in targets {
+        let judgement =
+            policy.answer(&Question::new(action, &words, &policy.context.cwd, &policy.context)?);
+        let (target, verdict) =
+            (text(words.join(" ".as_ref()).as_encoded_bytes()), Verdict::of(judgement.allowed));
+        let enforced = judgement.allowed || judgement.blocks(policy.audits());
+        all_allowed &= judgement.allowed;
+        if options.json {
+            let (rule, reason, fix) = (judgement.rule, judgement.reason, judgement.fix);
+            output.json(&json!({ "action": action, "target": target, "verdict": verdict, "enforced": enforced, "rule": rule, "reason": reason, "fix": fix }))?;
+            continue;
+        }
+        output.line(format!(
+            "{} {action} {target}{}",
+            verdict.name(),
+            if enforced { "" } else { " (audit mode lets it through)" }
+        ))?;
+        for line in explanation(&judgement.rule, &judgement.reason, judgement.fix.as_deref()) {
+            output.line(format!("    {line}"))?;
+        }
+    }
+    output.finish(all_allowed)
+}
+
+/// `why exec "git push"` means what `why exec git push` does.
+fn split_if_quoted(words: Vec<OsString>) -> Vec<OsString> {
+    let [line] = words.as_slice() else { return words };
+    let split = line.to_str().filter(|line| !Path::new(line).exists()).and_then(shlex::split);
+    split.map_or(words, |split| split.into_iter().map(OsString::from).collect())
+}

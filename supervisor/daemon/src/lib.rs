@@ -1,0 +1,163 @@
+//! What takes root: loading the eBPF programs, and enrolling a run with them.
+
+mod cgroup;
+mod events;
+mod offsets;
+#[allow(unsafe_code)]
+mod table;
+
+use std::fs;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+
+use agent_run_matcher::event::Run;
+use agent_run_matcher::{Cell, LANES, Matches};
+use anyhow::{Context, Result, bail, ensure};
+use aya::maps::{Array, MapData};
+use aya::programs::links::FdLink;
+use aya::programs::{FExit, Lsm};
+use aya::{Btf, Ebpf, EbpfLoader};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
+
+pub use events::Events;
+
+use cgroup::Cgroup;
+
+const OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/agent-run.bpf.o");
+const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
+const ACTIVE_MODULES: &str = "/sys/kernel/security/lsm";
+
+/// Each is also the name of its program.
+const HOOKS: [&str; 6] = [
+    "file_open",
+    "mmap_file",
+    "bprm_check_security",
+    "socket_connect",
+    "unix_stream_connect",
+    "unix_may_send",
+];
+
+/// Why the programs are not worth trying here, judging by what is cheap to see.
+pub fn check_host() -> Result<()> {
+    require_root()?;
+    let Ok(active) = fs::read_to_string(ACTIVE_MODULES) else {
+        bail!(
+            "{ACTIVE_MODULES} is missing, so the BPF LSM is not known to be active; mount securityfs there, or try `--decider ebpf`"
+        );
+    };
+    let active = active.trim();
+    ensure!(
+        active.split(',').any(|it| it == "bpf"),
+        "the BPF LSM is not active; boot with `lsm={active},bpf`"
+    );
+    Ok(())
+}
+
+fn require_root() -> Result<()> {
+    ensure!(
+        rustix::process::geteuid().is_root(),
+        "loading eBPF programs takes root; run `sudo agent-run --user \"$USER\" ...`"
+    );
+    Ok(())
+}
+
+/// The programs, attached, with one run's tables and an empty cgroup for it.
+pub struct Enforcer {
+    run: Array<MapData, [u8; size_of::<Run>()]>,
+    pins: OwnedFd,
+    cgroup: Cgroup,
+}
+
+impl Enforcer {
+    pub fn load(cells: &[Cell], matches: &[Matches]) -> Result<(Enforcer, Events)> {
+        require_root()?;
+        let raw = fs::read(KERNEL_BTF).with_context(|| {
+            format!("cannot read {KERNEL_BTF}; use a kernel built with CONFIG_DEBUG_INFO_BTF")
+        })?;
+        let btf = Btf::parse(&raw, aya::Endianness::default())?;
+        let offsets = offsets::read(&raw)?;
+        let mut ebpf = EbpfLoader::new()
+            .btf(Some(&btf))
+            .override_global("OFFSETS", bytemuck::bytes_of(&offsets), true)
+            .map_max_entries("CELLS", cells.len() as u32)
+            .map_max_entries("MATCHES", matches.len() as u32)
+            .load(OBJECT)
+            .context("cannot create the eBPF maps")?;
+        table::fill(map(&ebpf, "CELLS")?, bytemuck::cast_slice(cells))?;
+        table::fill(map(&ebpf, "MATCHES")?, bytemuck::cast_slice(matches))?;
+
+        let mut links = Vec::new();
+        for hook in HOOKS {
+            let link = attach(&mut ebpf, hook, &btf).with_context(|| {
+                format!("the kernel refuses the eBPF program for {hook}; it needs CONFIG_BPF_LSM, and `bpf` in its `lsm=` list")
+            })?;
+            links.push((hook, link));
+        }
+        // This one only explains denials, so a kernel that has no such function does without.
+        match watch_failed_opens(&mut ebpf, &btf) {
+            Ok(link) => links.push(("open_failed", link)),
+            Err(error) => log::warn!("opens of hidden files will not be recorded: {error:#}"),
+        }
+        let pins = pin(links).context("cannot pin the eBPF programs")?;
+        let run = ebpf.take_map("RUN").context("no map RUN")?.try_into()?;
+        Ok((Enforcer { run, pins, cgroup: Cgroup::create()? }, Events::take(&mut ebpf)?))
+    }
+
+    pub fn cgroup(&self) -> BorrowedFd<'_> {
+        self.cgroup.as_fd()
+    }
+
+    /// A detached mount. The programs stay attached for as long as it exists.
+    pub fn pins(&self) -> BorrowedFd<'_> {
+        self.pins.as_fd()
+    }
+
+    /// Starts confining the cgroup, all but its process `broker`.
+    pub fn enrol(&mut self, broker: u32, start: [u32; LANES], audit: bool) -> Result<()> {
+        let namespace = fs::metadata(format!("/proc/{broker}/ns/pid"))?;
+        let run = Run {
+            cgroup: self.cgroup.id()?,
+            pid_namespace_device: namespace.dev(),
+            pid_namespace_inode: namespace.ino(),
+            broker,
+            audit: audit.into(),
+            start,
+        };
+        self.run
+            .set(0, bytemuck::cast::<_, [u8; size_of::<Run>()]>(run), 0)
+            .context("cannot enrol the run")
+    }
+}
+
+fn map<'a>(ebpf: &'a Ebpf, name: &str) -> Result<&'a MapData> {
+    match ebpf.map(name) {
+        Some(aya::maps::Map::Array(data)) => Ok(data),
+        _ => bail!("no array {name}"),
+    }
+}
+
+fn attach(ebpf: &mut Ebpf, hook: &str, btf: &Btf) -> Result<FdLink> {
+    let program: &mut Lsm = ebpf.program_mut(hook).context("no such program")?.try_into()?;
+    program.load(hook, btf)?;
+    let link = program.attach()?;
+    Ok(program.take_link(link)?.into())
+}
+
+fn watch_failed_opens(ebpf: &mut Ebpf, btf: &Btf) -> Result<FdLink> {
+    let program: &mut FExit =
+        ebpf.program_mut("open_failed").context("no such program")?.try_into()?;
+    program.load("do_sys_openat2", btf)?;
+    let link = program.attach()?;
+    Ok(program.take_link(link)?.into())
+}
+
+fn pin(links: Vec<(&str, FdLink)>) -> Result<OwnedFd> {
+    let context = rustix::mount::fsopen("bpf", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    rustix::mount::fsconfig_create(&context)?;
+    let mount =
+        rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
+    for (name, link) in links {
+        link.pin(format!("/proc/self/fd/{}/{name}", mount.as_raw_fd()))?;
+    }
+    Ok(mount)
+}

@@ -1,0 +1,44 @@
+//! The `[env]` rules.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::Path;
+
+use crate::document::Document;
+use crate::glob::Word;
+use crate::{Context, Error, Key};
+
+/// The command's whole environment.
+pub(crate) fn compile(
+    [own, ceiling]: [&Document; 2],
+    context: &Context,
+    cwd: &Path,
+) -> Result<BTreeMap<OsString, OsString>, Error> {
+    let mut env = context.env.clone();
+    retain_passed(&mut env, own)?;
+    if ceiling.declared(Key::EnvPass).is_some() {
+        retain_passed(&mut env, ceiling)?;
+    }
+    env.insert("HOME".into(), context.home.clone().into());
+    env.insert("PWD".into(), cwd.into());
+    env.extend(own.set.iter().chain(&ceiling.set).map(|(name, value)| (name.into(), value.into())));
+    Ok(env)
+}
+
+fn retain_passed(env: &mut BTreeMap<OsString, OsString>, document: &Document) -> Result<(), Error> {
+    let mut list = Vec::new();
+    for rule in document.list(Key::EnvPass) {
+        if rule.text.is_empty() || rule.text.contains(['=', '$']) {
+            let error = Error::new("expected a variable's name, such as \"EDITOR\" or \"MYAPP_*\"");
+            return Err(error
+                .help("to give a value, use env.set = { NAME = \"value\" }")
+                .at(&rule.origin));
+        }
+        list.push((Word::parse(&rule.text).map_err(|error| error.at(&rule.origin))?, rule.negated));
+    }
+    env.retain(|name, _| {
+        let last = list.iter().rfind(|(word, _)| word.matches(name.as_encoded_bytes()));
+        last.is_some_and(|(_, negated)| !negated)
+    });
+    Ok(())
+}

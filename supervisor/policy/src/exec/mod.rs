@@ -1,0 +1,233 @@
+//! The `[exec]` rules: which programs may run, and with which arguments.
+
+mod invocation;
+mod rule;
+
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use agent_run_matcher::{Access, List};
+
+pub use invocation::{HEAD_LEN, Invocation};
+pub(crate) use rule::{find_program, is_program, spell_program};
+
+use crate::document::Document;
+use crate::files::grant::WritableTrees;
+use crate::files::{FileRules, Listed};
+use crate::glob::PathGlob;
+use crate::resolve::Resolver;
+use crate::{Context, Error, Judgement, Key, Rule};
+use invocation::Handover;
+use rule::{ExecRule, is_fixed};
+
+/// Where programs are looked for when PATH is not set.
+pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+
+/// More than the kernel's limit on scripts whose interpreter is a script.
+const MAX_HANDOVERS: usize = 8;
+
+/// A program, as found on disk.
+pub struct Program {
+    /// See [`Invocation::paths`].
+    pub paths: Vec<PathBuf>,
+    /// Its first [`HEAD_LEN`] bytes.
+    pub head: Vec<u8>,
+}
+
+#[derive(Clone)]
+pub struct Outcome {
+    pub judgement: Judgement,
+    /// What the judgement is about.
+    pub subject: Invocation,
+    /// What the kernel will load.
+    pub image: Invocation,
+}
+
+#[derive(Debug)]
+struct Lists {
+    /// `None` where the host's policy has no such list.
+    allow: Option<Vec<ExecRule>>,
+    deny: Vec<ExecRule>,
+    cited: String,
+    firm: bool,
+}
+
+#[derive(Debug)]
+pub struct ExecRules {
+    own: Lists,
+    ceiling: Lists,
+}
+
+impl ExecRules {
+    pub(crate) fn compile(
+        [own, ceiling]: [&Document; 2],
+        context: &Context,
+        resolver: &Resolver,
+        trees: &WritableTrees,
+    ) -> Result<ExecRules, Error> {
+        let lists = |document: &Document, firm: bool| {
+            let list = |key| {
+                let parse = |rule: &Rule| {
+                    ExecRule::parse(rule, context, resolver, trees)
+                        .map_err(|error| error.at(&rule.origin))
+                };
+                document.list(key).map(parse).collect::<Result<Vec<_>, _>>()
+            };
+            let binds = !firm || document.declared(Key::ExecAllow).is_some();
+            let allow = binds.then(|| list(Key::ExecAllow)).transpose()?;
+            Ok::<_, Error>(Lists {
+                allow,
+                deny: list(Key::ExecDeny)?,
+                cited: document.cite(Key::ExecAllow),
+                firm,
+            })
+        };
+        Ok(ExecRules { own: lists(own, false)?, ceiling: lists(ceiling, true)? })
+    }
+
+    /// The entries that make a program's file unreadable, and those that lift them. A program that
+    /// may run with some arguments has to stay readable.
+    pub(crate) fn denied_programs(&self) -> Vec<Listed> {
+        let sides = [
+            (&self.own, List::Program, List::ProgramName),
+            (&self.ceiling, List::CeilingProgram, List::CeilingProgramName),
+        ];
+        let mut listed = Vec::new();
+        for (lists, by_path, by_name) in sides {
+            for it in lists.deny.iter().filter(|it| it.words.is_empty() || it.rule.negated) {
+                let names =
+                    it.name.iter().flat_map(|name| &name.0).map(|name| PathGlob::named(name));
+                listed.push(Listed {
+                    list: by_name,
+                    rule: it.rule.clone(),
+                    globs: names.collect(),
+                });
+                listed.push(Listed {
+                    list: by_path,
+                    rule: it.rule.clone(),
+                    globs: it.paths.clone(),
+                });
+            }
+        }
+        listed
+    }
+
+    /// Whether any rule needs more than the eBPF programs can see, which is a denied file or name.
+    pub fn needs_broker(&self) -> bool {
+        [&self.own, &self.ceiling].into_iter().any(|lists| {
+            let open = |list: &Vec<ExecRule>| {
+                list.iter()
+                    .rfind(|it| it.rule.negated || it.is_anything())
+                    .is_some_and(|it| !it.rule.negated)
+            };
+            !lists.allow.as_ref().is_none_or(open)
+                || lists.deny.iter().any(|it| !it.words.is_empty())
+        })
+    }
+
+    /// The verdict on an exec: on the program, and on all that it goes on to run. `look` finds a
+    /// program by the path that it is called through.
+    pub fn judge<E>(
+        &self,
+        called: &OsStr,
+        args: Vec<OsString>,
+        files: &FileRules,
+        mut look: impl FnMut(&OsStr) -> Result<Program, E>,
+    ) -> Result<Outcome, E> {
+        let Program { paths, mut head } = look(called)?;
+        let (mut call, mut called) = (Invocation { paths, args }, called.to_owned());
+        let mut outcome = Outcome {
+            judgement: self.judge_one(&call, files),
+            subject: call.clone(),
+            image: call.clone(),
+        };
+        let mut by_kernel = true;
+        for _ in 0..MAX_HANDOVERS {
+            let Some((handover, next, args)) = call.next(&head, &called) else { break };
+            by_kernel &= handover == Handover::Interpreter;
+            let found = match look(&next) {
+                Err(error) if by_kernel => return Err(error),
+                Err(_) => break,
+                Ok(found) => found,
+            };
+            (call, head, called) = (Invocation { paths: found.paths, args }, found.head, next);
+            if by_kernel {
+                outcome.image = call.clone();
+            }
+            let denial = match handover {
+                // To read a script takes no leave to run it, but a denial of it still holds.
+                Handover::Script => {
+                    self.ceiling.denial(&call, files).or_else(|| self.own.denial(&call, files))
+                }
+                _ => Some(self.judge_one(&call, files)).filter(|it| !it.allowed),
+            };
+            if let Some(denial) = denial
+                .filter(|it| outcome.judgement.allowed || (it.firm && !outcome.judgement.firm))
+            {
+                (outcome.judgement, outcome.subject) = (denial, call.clone());
+            }
+            if handover == Handover::Script {
+                break;
+            }
+        }
+        Ok(outcome)
+    }
+
+    fn judge_one(&self, call: &Invocation, files: &FileRules) -> Judgement {
+        let readable = files.ruling(call.file(), Access::Read, true);
+        let unreadable = || files.explain(call.file(), Access::Read, true, readable);
+        let ceiling = self.ceiling.judge(call, files).filter(|it| !it.allowed);
+        let denial = ceiling.or_else(|| readable.firm.then(unreadable));
+        let own = denial.or_else(|| self.own.judge(call, files));
+        own.filter(|it| !it.allowed || readable.allowed).unwrap_or_else(unreadable)
+    }
+
+    /// Entries that change nothing, each with the entry that makes it so.
+    pub(crate) fn idle(&self) -> impl Iterator<Item = (&Rule, &Rule)> {
+        let allow = self.own.allow.as_deref().unwrap_or_default();
+        let everything =
+            allow.iter().rposition(ExecRule::is_anything).filter(|at| !allow[*at].rule.negated);
+        let later = everything
+            .map_or(&[][..], |at| &allow[at + 1..])
+            .iter()
+            .take_while(|it| !it.rule.negated);
+        let redundant = later.filter_map(move |it| Some((&it.rule, &allow[everything?].rule)));
+
+        let last_lift = self.own.deny.iter().rposition(|it| it.rule.negated).map_or(0, |at| at + 1);
+        let outright = self.own.deny[last_lift..].iter().filter(|it| it.words.is_empty());
+        let outright: rustc_hash::FxHashMap<_, _> =
+            outright.map(|it| (it.rule.text.as_str(), &it.rule)).collect();
+        let denied = allow.iter().filter(|it| !it.rule.negated).filter_map(move |it| {
+            Some((&it.rule, *outright.get(it.rule.text.split_whitespace().next()?)?))
+        });
+        redundant.chain(denied)
+    }
+}
+
+impl Lists {
+    fn denial(&self, call: &Invocation, files: &FileRules) -> Option<Judgement> {
+        let ExecRule { rule, .. } = self.deny.iter().rfind(|it| it.matches(call, files))?;
+        let lift = Key::ExecDeny.line(&format!("!{}", rule.text));
+        (!rule.negated).then(|| Judgement::by(rule, false, self.firm).fixed_by(lift))
+    }
+
+    fn judge(&self, call: &Invocation, files: &FileRules) -> Option<Judgement> {
+        if let Some(denial) = self.denial(call, files) {
+            return Some(denial);
+        }
+        let judgement = match self.allow.as_ref()?.iter().rfind(|it| it.matches(call, files)) {
+            Some(ExecRule { rule, .. }) => {
+                Judgement::by(rule, !rule.negated, self.firm && rule.negated)
+            }
+            None => Judgement::ungranted(&self.cited, self.firm),
+        };
+        if judgement.allowed {
+            return Some(judgement);
+        }
+        let program = match call.paths.first() {
+            Some(path) if is_fixed(path, files) => spell_program(Path::new(path.file_name()?)),
+            path => spell_program(path?),
+        };
+        Some(judgement.fixed_by(Key::ExecAllow.line(&program)))
+    }
+}

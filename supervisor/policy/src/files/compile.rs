@@ -1,0 +1,191 @@
+//! From located rules to tables.
+
+use std::path::Path;
+
+use agent_run_matcher::{Entry, List};
+
+use super::grant::PathRule;
+use super::{FileRules, Listed, PROBE};
+use crate::automaton::Builder;
+use crate::exec::ExecRules;
+use crate::glob::PathGlob;
+use crate::resolve::Resolver;
+use crate::view::View;
+use crate::{Context, Error, Key, Layers, Mode, PROJECT_POLICY, Rule};
+
+pub(crate) fn compile(
+    layers: &Layers,
+    rules: &[PathRule],
+    exec: &ExecRules,
+    view: &View,
+    context: &Context,
+    resolver: &Resolver,
+) -> Result<FileRules, Error> {
+    let mut table = Table { context, entries: Vec::new() };
+    let audit = matches!(layers.document.mode, Some((Mode::Audit, _)));
+    for located in rules {
+        let (rule, globs) = (&located.rule, located.globs());
+        // Audit mode relaxes `deny`, but for credentials that no later rule has lifted.
+        if audit && rule.key == Key::Deny && (rule.negated || rule.origin.is_in("credentials")) {
+            let lifts_everywhere = rule.negated && rule.origin.is_builtin();
+            if !lifts_everywhere {
+                table.add(List::CeilingDeny, rule, globs.clone());
+            }
+        }
+        match rule.key {
+            Key::Read => table.add(List::Read, rule, globs),
+            Key::Write => table.add(List::Write, rule, globs),
+            Key::Readonly => table.add(List::Readonly, rule, globs),
+            Key::Deny => table.add(List::Deny, rule, globs),
+            _ => {}
+        }
+    }
+    table.add_ceiling(layers, resolver)?;
+    table.entries.extend(exec.denied_programs());
+    let has_read_exceptions = table.entries.iter().any(limits_reading);
+
+    table.add_guards(layers, resolver);
+    for (rule, glob) in &view.scratch {
+        table.add(List::Scratch, rule, vec![glob.clone()]);
+    }
+
+    let mut builder = Builder::default();
+    for (index, Listed { list, rule, globs }) in table.entries.iter().enumerate() {
+        let entry = Entry::new(index as u32, rule.negated);
+        // Built-in rules protect the host, and the run's own files never reach it.
+        let entry = if rule.origin.is_builtin() && !is_probe(globs) {
+            entry.sparing_scratch()
+        } else {
+            entry
+        };
+        for glob in globs {
+            builder.add(glob, &context.workspace, *list, entry);
+        }
+    }
+    Ok(FileRules {
+        automaton: builder.build()?,
+        entries: table.entries,
+        has_read_exceptions,
+        workspace: context.workspace.clone(),
+        home: resolver.resolve(&context.home).path,
+        ungranted: [Key::Read, Key::Write].map(|key| layers.document.cite(key)),
+        ungranted_by_host: [Key::Read, Key::Write].map(|key| layers.ceiling.cite(key)),
+    })
+}
+
+fn is_probe(globs: &[PathGlob]) -> bool {
+    globs.first().is_some_and(|glob| glob.prefix == Path::new(PROBE))
+}
+
+fn limits_reading(Listed { list, rule, globs }: &Listed) -> bool {
+    match list {
+        List::Read | List::Write => rule.negated || globs.iter().any(|glob| !glob.rest.is_empty()),
+        List::CeilingRead => !rule.origin.is_builtin(),
+        List::Readonly | List::CeilingReadonly | List::CeilingWrite => false,
+        _ => !rule.negated,
+    }
+}
+
+struct Table<'a> {
+    context: &'a Context,
+    entries: Vec<Listed>,
+}
+
+impl Table<'_> {
+    fn add(&mut self, list: List, rule: &Rule, globs: Vec<PathGlob>) {
+        self.entries.push(Listed { list, rule: rule.clone(), globs });
+    }
+
+    fn add_ceiling(&mut self, layers: &Layers, resolver: &Resolver) -> Result<(), Error> {
+        let ceiling = &layers.ceiling;
+        let declared = |key| ceiling.declared(key);
+        for rule in &ceiling.rules {
+            let lists: &[List] = match rule.key {
+                Key::Read if declared(Key::Write).is_none() => {
+                    &[List::CeilingRead, List::CeilingWrite]
+                }
+                Key::Read => &[List::CeilingRead],
+                Key::Write => &[List::CeilingWrite],
+                Key::Readonly => &[List::CeilingReadonly],
+                Key::Deny => &[List::CeilingDeny],
+                _ => continue,
+            };
+            let mut located = PathRule::locate(rule, self.context, resolver)?;
+            // The user decides what is in HOME and the workspace, and must not stretch a grant by it.
+            let users = |path: &Path| {
+                path.starts_with(&self.context.home) || path.starts_with(&self.context.workspace)
+            };
+            let stretched = |at: &Path| rule.loosens() && users(at) && at != self.context.home;
+            located
+                .places
+                .retain(|place| !place.found.links.iter().any(|link| stretched(&link.at)));
+            lists.iter().for_each(|list| self.add(*list, rule, located.globs()));
+        }
+        let everything = || vec![PathGlob::exactly("/")];
+        let open = Rule::guard(Key::Read, "the host's policy sets no limit");
+        match (declared(Key::Read), declared(Key::Write)) {
+            (None, None) => self.add(List::CeilingWrite, &open, everything()),
+            (None, Some(_)) => self.add(List::CeilingRead, &open, everything()),
+            // An empty list grants nothing, and is an exception to reading like any other.
+            (Some(origin), _) => {
+                self.add(List::CeilingRead, &Rule::new(Key::Read, "", origin.clone()), vec![])
+            }
+        }
+        Ok(())
+    }
+
+    /// What holds in every run. These come last, so that no `!` lifts them.
+    fn add_guards(&mut self, layers: &Layers, resolver: &Resolver) {
+        let context = self.context;
+        let mut guard = |list, key, reason, paths: &mut dyn Iterator<Item = &Path>| {
+            let globs = paths.flat_map(|path| {
+                let found = resolver.resolve(path);
+                // A symlink on the way must stay too. Its own path is all that a rule on it covers.
+                found
+                    .links
+                    .into_iter()
+                    .map(|link| link.at)
+                    .chain([found.path])
+                    .map(PathGlob::exactly)
+            });
+            self.entries.push(Listed {
+                list,
+                rule: Rule::guard(key, reason),
+                globs: globs.collect(),
+            });
+        };
+        let sealed = context.sealed();
+        let project = context.workspace.join(PROJECT_POLICY);
+        let mut policies = layers.files().chain([&project, Path::new("/etc/agent-run")]);
+        let mut kernel = ["/proc", "/sys"].map(Path::new).into_iter();
+        guard(
+            List::CeilingDeny,
+            Key::Deny,
+            "the record and other workspaces' caches are out of every run's reach",
+            &mut sealed.iter().map(|it| it.as_path()),
+        );
+        guard(
+            List::CeilingReadonly,
+            Key::Readonly,
+            "no run may change a policy that is in use",
+            &mut policies,
+        );
+        guard(
+            List::CeilingReadonly,
+            Key::Readonly,
+            "no run may change the kernel's settings",
+            &mut kernel,
+        );
+        guard(
+            List::Given,
+            Key::Read,
+            "every run may read /proc and its standard input",
+            &mut [Path::new("/proc")].into_iter().chain(context.stdin.as_deref()),
+        );
+        self.add(
+            List::CeilingDeny,
+            &Rule::guard(Key::Deny, "this file tests the decider"),
+            vec![PathGlob::exactly(PROBE)],
+        );
+    }
+}

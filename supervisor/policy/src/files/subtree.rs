@@ -1,0 +1,133 @@
+//! Comparing the rules beneath two paths, without looking at what is there.
+
+use std::collections::VecDeque;
+use std::path::Path;
+
+use agent_run_matcher::{Access, Entry, List, Ruling, Tables, Walk};
+use rustc_hash::FxHashSet;
+
+use super::FileRules;
+
+/// Past this many pairs of states, two subtrees are taken to differ.
+const MAX_PAIRS: usize = 20_000;
+
+/// A name that no sensible rule singles out.
+const NEUTRAL: &str = "\u{1}";
+
+impl FileRules {
+    /// Why a directory cannot move between these paths: the ruling on something beneath one of them
+    /// that would get another verdict beneath the other. `None` if every verdict stays.
+    pub fn move_conflict(&self, from: &Path, to: &Path) -> Option<Ruling> {
+        let cases = [(Access::Read, false), (Access::Read, true), (Access::Write, false)];
+        self.search(
+            from,
+            to,
+            |a, b| a.states == b.states && self.interchangeable(a, b),
+            |a, b| {
+                cases.into_iter().find_map(|(access, program)| {
+                    let (here, there) = (a.ruling(access, program), b.ruling(access, program));
+                    let same = (here.allowed, here.firm, a.in_scratch())
+                        == (there.allowed, there.firm, b.in_scratch());
+                    (!same).then_some(if here.allowed { there } else { here })
+                })
+            },
+        )
+    }
+
+    /// Why `path` cannot be a symlink: a rule protects something beneath that very name, and
+    /// whatever on the host looks there would be led to a file of the agent's choosing.
+    pub fn symlink_conflict(&self, path: &Path, target: &Path) -> Option<Ruling> {
+        let parent = path.parent()?;
+        // Git reads so many names that none in its directories may lead out of them.
+        let is_sibling = target.file_name() == Some(target.as_os_str());
+        let git =
+            parent.ancestors().find(|dir| dir.as_os_str().as_encoded_bytes().ends_with(b".git"));
+        if let Some(guarded) = git.filter(|_| !is_sibling) {
+            let ruling = self.ruling(&guarded.join("config"), Access::Write, false);
+            let in_repository =
+                guarded.ends_with(".git") || path.starts_with(guarded.join("worktrees"));
+            if in_repository && self.is_git_guard(ruling) {
+                return Some(ruling);
+            }
+        }
+        self.search(
+            path,
+            &parent.join(NEUTRAL),
+            |a, b| a.states == b.states,
+            |named, neutral| {
+                let ruling = named.ruling(Access::Write, false);
+                (!ruling.allowed && neutral.ruling(Access::Write, false).allowed).then_some(ruling)
+            },
+        )
+    }
+
+    /// Explores what can follow both paths, shortest first, until `differ` finds something.
+    /// `settled` says that nothing further along can.
+    fn search(
+        &self,
+        first: &Path,
+        second: &Path,
+        settled: impl Fn(&Walk, &Walk) -> bool,
+        differ: impl Fn(&Walk, &Walk) -> Option<Ruling>,
+    ) -> Option<Ruling> {
+        let tables = &self.automaton;
+        let step = |pair: [Walk; 2], byte| {
+            pair.map(|mut walk| {
+                walk.step(tables, byte);
+                walk
+            })
+        };
+        let start = step([first, second].map(|path| tables.walk_into(path)), b'/');
+        let mut queue = VecDeque::from([(start, true)]);
+        let mut seen = FxHashSet::default();
+        while let Some((pair, after_slash)) = queue.pop_front() {
+            if !after_slash {
+                let [mut a, mut b] = pair;
+                a.finish(tables);
+                b.finish(tables);
+                if let Some(found) = differ(&a, &b) {
+                    return Some(found);
+                }
+            }
+            if settled(&pair[0], &pair[1]) {
+                continue;
+            }
+            if seen.len() > MAX_PAIRS {
+                return Some(Ruling { allowed: false, firm: false, entry: Entry::NONE });
+            }
+            let states = || pair.iter().flat_map(|walk| walk.states).filter(|state| *state != 0);
+            let special = |byte: u8| {
+                byte == b'/'
+                    || states().any(|state| tables.cell(state + u32::from(byte)).owner == state)
+            };
+            let ordinary = (1..=u8::MAX).find(|byte| !special(*byte));
+            for byte in (1..=u8::MAX).filter(|byte| special(*byte)).chain(ordinary) {
+                let next = (step(pair, byte), byte == b'/');
+                if !(after_slash && byte == b'/') && seen.insert(next) {
+                    queue.push_back(next);
+                }
+            }
+        }
+        None
+    }
+
+    /// Whether two walks' matches act alike, whichever entries match later.
+    fn interchangeable(&self, a: &Walk, b: &Walk) -> bool {
+        let never_lifted = |list| !self.entries.iter().any(|it| it.list == list && it.rule.negated);
+        let written = a.matches[List::Write].holds() && b.matches[List::Write].holds();
+        a.matches.0.iter().zip(b.matches.0).all(|(a, b)| {
+            let (low, high) = (*a.min(&b), *a.max(&b));
+            let Some(list) = self.listed(high).map(|it| it.list).filter(|_| low != high) else {
+                return true;
+            };
+            let between = &self.entries
+                [low.index().unwrap_or(0) as usize..=high.index().unwrap_or(0) as usize];
+            let alike = |it: &&super::Listed| it.list != list || it.rule.negated != high.holds();
+            let flags = |entry: Entry| {
+                (entry.holds(), entry.holds() && entry.spares_scratch() && list != List::Write)
+            };
+            (list == List::Read && written && never_lifted(List::Write))
+                || (flags(low) == flags(high) && between.iter().all(|it| alike(&it)))
+        })
+    }
+}

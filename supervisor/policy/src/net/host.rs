@@ -1,0 +1,108 @@
+//! Host names and addresses, each in one spelling.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::str::FromStr;
+
+use crate::Error;
+
+/// A DNS name in lower case, with no trailing dot.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct HostName(String);
+
+impl HostName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn is_localhost(&self) -> bool {
+        self.0 == "localhost"
+    }
+
+    pub(super) fn is_under(&self, parent: &HostName) -> bool {
+        self.0.strip_suffix(&parent.0).is_some_and(|rest| rest.ends_with('.'))
+    }
+}
+
+impl FromStr for HostName {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<HostName, Error> {
+        let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
+        let is_label = |label: &str| {
+            (1..=63).contains(&label.len())
+                && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+        };
+        // Resolvers read `0x7f.1` and `2130706433` as addresses.
+        let last = name.rsplit('.').next().unwrap_or_default();
+        let numeric = last.starts_with("0x") || last.bytes().all(|byte| byte.is_ascii_digit());
+        if name.len() <= 253 && name.split('.').all(is_label) && !numeric {
+            return Ok(HostName(name));
+        }
+        let help = match text {
+            _ if text.contains('*') => {
+                "a wildcard stands for whole labels at the start: \"*.example.com\""
+            }
+            _ if !text.is_ascii() => "write an international name in its xn-- form",
+            _ => "for example: \"api.example.com\", \"*.example.org\" or \"10.0.0.5:5432\"",
+        };
+        Err(Error::new(format!("`{text}` is not a host name or address")).help(help))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Host {
+    Name(HostName),
+    /// Never an IPv4-mapped address.
+    Address(IpAddr),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Destination {
+    pub host: Host,
+    pub port: u16,
+}
+
+impl From<SocketAddr> for Destination {
+    fn from(address: SocketAddr) -> Destination {
+        let ip = address.ip().to_canonical();
+        // To connect to the unspecified address is to connect to loopback.
+        let ip = if ip.is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { ip };
+        Destination { host: Host::Address(ip), port: address.port() }
+    }
+}
+
+impl fmt::Display for Destination {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match &self.host {
+            Host::Name(name) => write!(f, "{}:{}", name.0, self.port),
+            Host::Address(address) => SocketAddr::new(*address, self.port).fmt(f),
+        }
+    }
+}
+
+/// Whether `address` is on the public internet, going by IANA's special-purpose registries.
+pub fn is_public(address: IpAddr) -> bool {
+    match address.to_canonical() {
+        IpAddr::V4(v4) => !matches!(
+            v4.octets(),
+            [0 | 10 | 127 | 224.., ..]
+                | [100, 64..=127, ..]
+                | [169, 254, ..]
+                | [172, 16..=31, ..]
+                | [192, 0, 0 | 2, _]
+                | [192, 168, ..]
+                | [198, 18 | 19, ..]
+                | [198, 51, 100, _]
+                | [203, 0, 113, _]
+        ),
+        IpAddr::V6(v6) => match v6.segments() {
+            // NAT64 and 6to4 lead to the IPv4 address that they embed.
+            [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => {
+                is_public(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low)).into())
+            }
+            [0x2001, 0..=0x1ff | 0xdb8, ..] => false,
+            [first, ..] => (0x2000..0x3fff).contains(&first),
+        },
+    }
+}

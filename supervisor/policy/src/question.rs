@@ -1,0 +1,206 @@
+//! "May the agent do this?", for `why` and `[expect]`.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use crate::exec::{DEFAULT_PATH, HEAD_LEN, Program, find_program, is_program};
+use crate::glob::expand_literal;
+use crate::net::{Destination, Host, Pattern};
+use crate::resolve::{Kind, Resolved, Resolver};
+use crate::{Access, Action, Context, Error, Judgement, Key, Policy, Rule};
+
+#[derive(Clone, Debug)]
+pub enum Question {
+    File(Access, PathBuf),
+    /// A bare name is looked up in the run's PATH.
+    Exec(PathBuf, Vec<OsString>),
+    Connect(Destination),
+    Socket(PathBuf),
+}
+
+impl Question {
+    /// `words` is a path, a destination, or a program and its arguments. Paths start at `base`.
+    pub fn new(
+        action: Action,
+        words: &[OsString],
+        base: &Path,
+        context: &Context,
+    ) -> Result<Question, Error> {
+        let (target, args) =
+            words.split_first().ok_or_else(|| Error::new(format!("`{action}` needs a target")))?;
+        let path =
+            |text: &OsStr| {
+                Ok::<_, Error>(base.join(
+                    text.to_str().map_or(Ok(text.into()), |text| expand_literal(text, context))?,
+                ))
+            };
+        Ok(match action {
+            Action::Read => Question::File(Access::Read, path(target)?),
+            Action::Write => Question::File(Access::Write, path(target)?),
+            Action::Exec if target.as_encoded_bytes().contains(&b'/') => {
+                Question::Exec(path(target)?, args.to_vec())
+            }
+            Action::Exec => Question::Exec(target.into(), args.to_vec()),
+            Action::Connect => match target.to_string_lossy().trim() {
+                text if text.starts_with("unix:") => {
+                    Question::Socket(path(text["unix:".len()..].as_ref())?)
+                }
+                text => {
+                    Question::Connect(Pattern::parse(text)?.destination().ok_or_else(|| {
+                        Error::new(format!("`{text}` is not one destination"))
+                            .help("for example: api.example.com:443")
+                    })?)
+                }
+            },
+        })
+    }
+}
+
+/// An entry of `[expect]`.
+#[derive(Clone, Debug)]
+pub struct Expectation {
+    pub rule: Rule,
+    pub question: Question,
+    pub allowed: bool,
+}
+
+impl Expectation {
+    /// `None` if `rule` is from another list.
+    pub(crate) fn parse(rule: &Rule, context: &Context) -> Option<Result<Expectation, Error>> {
+        let allowed =
+            [Key::ExpectDeny, Key::ExpectAllow].iter().position(|key| *key == rule.key)? == 1;
+        let (verb, target) = rule.text.split_once(char::is_whitespace).unwrap_or((&rule.text, ""));
+        let question =
+            match Action::ALL.into_iter().find(|action| action.name() == verb && !rule.negated) {
+                None => Err(Error::new("expected read, write, exec or connect, then a target")
+                    .help("for example: \"read src/main.rs\"")),
+                Some(action) => {
+                    let words = match action {
+                        Action::Exec => shlex::split(target).unwrap_or_default(),
+                        _ => Some(target.trim().to_owned())
+                            .filter(|it| !it.is_empty())
+                            .into_iter()
+                            .collect(),
+                    };
+                    Question::new(
+                        action,
+                        &words.into_iter().map(OsString::from).collect::<Vec<_>>(),
+                        &context.workspace,
+                        context,
+                    )
+                }
+            };
+        Some(
+            question
+                .map(|question| Expectation { rule: rule.clone(), question, allowed })
+                .map_err(|error| error.at(&rule.origin)),
+        )
+    }
+}
+
+impl Policy {
+    pub fn answer(&self, question: &Question) -> Judgement {
+        let resolver = Resolver::default();
+        match question {
+            Question::File(access, path) => {
+                self.answer_file(&resolver.resolve(path).path, *access, &resolver)
+            }
+            Question::Exec(program, args) => self.answer_exec(program, args, &resolver),
+            Question::Socket(path) => self.net.judge_unix(&resolver.resolve(path).path),
+            Question::Connect(destination) => {
+                let judgement = self.net.judge(destination);
+                let Host::Name(name) = &destination.host else { return judgement };
+                let pinned = self.net.pinned(name).filter(|_| judgement.allowed);
+                pinned
+                    .and_then(|address| {
+                        self.net.address_denial(name, (address, destination.port).into())
+                    })
+                    .unwrap_or(judgement)
+            }
+        }
+    }
+
+    /// The denial behind an attempt that found nothing at `path`, if the host has a file there that
+    /// the walls hide. It comes with the resolved path.
+    pub fn hidden(&self, action: Action, path: &Path) -> Option<(PathBuf, Judgement)> {
+        let resolver = Resolver::default();
+        let Resolved { path, kind, .. } = resolver.resolve(path);
+        let creatable = action == Action::Write
+            && path.parent().is_some_and(|it| it.is_dir() && !self.view.shows_host(it));
+        // A cache stands in for the host's by design, and is expected to hold other things.
+        let cached = self.files.private_directory(&path).is_some_and(|(_, key)| key == Key::Cache);
+        if cached || kind == Kind::Directory || (kind == Kind::Missing && !creatable) {
+            return None;
+        }
+        let judgement = match action {
+            Action::Connect => self.net.judge_unix(&path),
+            Action::Write => self.files.judge_host_file(&path, Access::Write, false),
+            Action::Read | Action::Exec => {
+                self.files.judge_host_file(&path, Access::Read, is_program(&path))
+            }
+        };
+        (!judgement.allowed).then_some((path, Judgement { firm: true, ..judgement }))
+    }
+
+    /// The question is about the host's file, unless the path names nothing of the host's.
+    fn answer_file(&self, path: &Path, access: Access, resolver: &Resolver) -> Judgement {
+        let program = is_program(path);
+        let is_new = |(directory, key): (&Path, Key)| {
+            let first = path.strip_prefix(directory).ok().and_then(|rest| rest.iter().next());
+            key == Key::Private
+                && !directory.starts_with(self.files.home())
+                && first.is_none_or(|first| {
+                    resolver.resolve(&directory.join(first)).kind == Kind::Missing
+                })
+        };
+        if self.files.private_directory(path).is_some_and(is_new) {
+            return self.files.explain(
+                path,
+                access,
+                program,
+                self.files.ruling(path, access, program),
+            );
+        }
+        self.files.judge_host_file(path, access, program)
+    }
+
+    fn answer_exec(&self, program: &Path, args: &[OsString], resolver: &Resolver) -> Judgement {
+        let search =
+            self.env.get(OsStr::new("PATH")).map_or(OsStr::new(DEFAULT_PATH), OsString::as_os_str);
+        let visible = |dir: &PathBuf| self.view.shows_host(&resolver.resolve(dir).path);
+        let search =
+            std::env::join_paths(std::env::split_paths(search).filter(visible)).unwrap_or_default();
+        // A program that is not installed is judged as if it were.
+        let called = find_program(program.as_os_str(), &search)
+            .unwrap_or_else(|| Path::new("/usr/bin").join(program));
+        let look = |called: &OsStr| {
+            let paths = chain(&self.context.cwd.join(called), resolver);
+            let mut head = Vec::new();
+            if let Some(file) = paths.last() {
+                if self.files.private_directory(file).is_some() {
+                    return Err(self.files.judge_host_file(file, Access::Read, true));
+                }
+                if is_program(file) {
+                    _ = File::open(file)
+                        .and_then(|file| file.take(HEAD_LEN as u64).read_to_end(&mut head));
+                }
+            }
+            Ok(Program { paths, head })
+        };
+        self.exec
+            .judge(called.as_os_str(), args.to_vec(), &self.files, look)
+            .map_or_else(|hidden| hidden, |it| it.judgement)
+    }
+}
+
+/// The symlinks that `path` goes through as a program, then the file itself.
+fn chain(path: &Path, resolver: &Resolver) -> Vec<PathBuf> {
+    let found = resolver.resolve(path);
+    let is_final = |link: &&crate::resolve::Link| resolver.resolve(&link.at).path == found.path;
+    let mut paths: Vec<_> =
+        found.links.iter().filter(is_final).map(|link| link.at.clone()).collect();
+    paths.push(found.path);
+    paths
+}

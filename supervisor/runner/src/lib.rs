@@ -1,0 +1,141 @@
+//! One run, from launch to exit.
+//!
+//! The main thread starts the sandbox and then tends its signals and terminal. A second thread
+//! hears what the deciders report and runs the gateway. A third writes the record.
+
+mod connection;
+mod decider;
+mod doctor;
+mod listeners;
+mod observer;
+#[allow(unsafe_code)]
+mod readiness;
+mod scribe;
+mod supervise;
+mod terminal;
+
+use std::ffi::OsString;
+use std::sync::Arc;
+
+use agent_run_policy::Policy;
+use agent_run_recorder::{Record, Run, text};
+use agent_run_sandbox::{Channel, Command, Plan};
+use anyhow::{Context, Result, bail};
+use jiff::Timestamp;
+use rustix::process::{Resource, Rlimit};
+
+pub use agent_run_sandbox::User;
+pub use decider::{Choice, Kind};
+pub use doctor::{Finding, examine};
+pub use scribe::{Denial, Summary};
+
+use decider::Decider;
+use listeners::Listeners;
+use observer::Observer;
+use scribe::Scribe;
+use supervise::{Ending, Signals, Supervisor};
+use terminal::Terminal;
+
+/// The status of a run that `agent-run` itself failed.
+pub const FAILED: i32 = 125;
+
+pub struct Request {
+    pub policy: Arc<Policy>,
+    /// The names of the policy's layers.
+    pub layers: Vec<String>,
+    pub command: Vec<OsString>,
+    pub name: Option<String>,
+    pub user: Option<User>,
+    pub decider: Choice,
+}
+
+pub struct Outcome {
+    pub id: String,
+    pub status: i32,
+    pub summary: Summary,
+    /// Whether `on_violation` ended it.
+    pub killed: bool,
+}
+
+/// Runs the command to its end. The caller has one thread, and has made the state directory.
+pub fn run(request: &Request) -> Result<Outcome> {
+    let signals = Signals::catch()?;
+    let decider = Decider::choose(request.decider, &request.policy)?;
+    if let Some(outcome) = attempt(request, decider, &signals)? {
+        return Ok(outcome);
+    }
+    if request.decider == Choice::Auto
+        && let Some(outcome) = attempt(request, Decider::Broker, &signals)?
+    {
+        return Ok(outcome);
+    }
+    bail!("{}", decider::NOT_ENFORCING)
+}
+
+/// `None` if the eBPF programs did not enforce, so that the command was never started.
+fn attempt(request: &Request, mut decider: Decider, signals: &Signals) -> Result<Option<Outcome>> {
+    let Request { policy, command, user, .. } = request;
+    let terminal = Terminal::find();
+    let plan = Plan {
+        policy,
+        command,
+        user: user.as_ref(),
+        decider: decider.for_sandbox(),
+        terminal: terminal.as_ref().map_or([false; 3], |it| it.streams),
+        foreground: terminal.as_ref().is_some_and(Terminal::is_interactive),
+        signal_mask: signals.inherited,
+    };
+    let (sandbox, reports) = agent_run_sandbox::launch(&plan)?;
+    decider.enrol(&sandbox, policy)?;
+    sandbox.send(&Command::Build);
+
+    // While the walls go up. Each relayed connection takes two descriptors.
+    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+    let record = Record::open(&policy.context.state_dir)?;
+    let run = describe(request, decider.kind())?;
+    let Some(built) = sandbox.built()? else { return Ok(None) };
+    record.begin(&run)?;
+
+    let (alarms, raise_alarm) = Channel::pair()?;
+    let raise_alarm = Arc::new(raise_alarm);
+    let scribe = Scribe::start(record, run.id.clone(), raise_alarm.clone())?;
+    let observer =
+        Observer::new(policy.clone(), scribe.pen(), raise_alarm, Listeners::new(sandbox.pid));
+    let observer = observer.start(reports, built.dns, decider.take_events())?;
+    let terminal = terminal
+        .zip(built.terminal)
+        .map(|(terminal, master)| terminal.relay(master))
+        .transpose()?;
+    let supervisor =
+        Supervisor { sandbox, signals, terminal, alarms, on_violation: policy.on_violation };
+    let ending = supervisor.run();
+
+    let lost = observer.join().ok().context("the observer's thread panicked")?;
+    let status = match ending {
+        Ok(Ending::Exited(status)) if lost.is_ok() => status,
+        Ok(Ending::Killed) => 128 + libc::SIGKILL,
+        _ => FAILED,
+    };
+    let summary = scribe.finish(status, *lost.as_ref().unwrap_or(&0))?;
+    lost?;
+    Ok(Some(Outcome { id: run.id, status, summary, killed: ending? == Ending::Killed }))
+}
+
+fn describe(request: &Request, decider: Kind) -> Result<Run> {
+    let mut random = [0; 6];
+    rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
+    Ok(Run {
+        id: random.iter().map(|byte| format!("{byte:02x}")).collect(),
+        name: request.name.clone(),
+        started: Timestamp::now(),
+        ended: None,
+        status: None,
+        uid: request.user.as_ref().map_or(nix::unistd::getuid(), |user| user.uid).as_raw(),
+        command: request.command.iter().map(|word| text(word.as_encoded_bytes())).collect(),
+        workspace: text(request.policy.context.workspace.as_os_str().as_encoded_bytes()),
+        policy: request.layers.clone(),
+        decider: decider.name().into(),
+        lost: 0,
+    })
+}

@@ -1,0 +1,161 @@
+//! The broker: it receives the calls that the seccomp filter traps, judges them, and makes them.
+//!
+//! The agent's other threads can rewrite a call's arguments, and move files, at any moment. So the
+//! broker copies the arguments once, resolves them to descriptors, judges what those descriptors
+//! are, and acts on the same descriptors. A call is let through to the kernel only where the walls
+//! make every possible rewriting harmless.
+
+mod caller;
+mod decode;
+mod entry;
+mod exec;
+mod git;
+mod lookup;
+mod metadata;
+mod open;
+mod pool;
+mod report;
+mod socket;
+mod wait;
+
+use std::collections::{HashMap, HashSet};
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, PoisonError, RwLock};
+
+use agent_run_policy::Policy;
+use rustix::fs::{Mode, OFlags};
+use rustix::io::{Errno, Result};
+
+use crate::Plan;
+use crate::init::Lines;
+use crate::mirror::Request;
+use crate::reaper::Reaper;
+use crate::sys::seccomp::Listener;
+use crate::walls::landlock;
+
+pub use git::install;
+pub use socket::internet_address;
+
+/// A file's device and inode.
+type Identity = (u64, u64);
+
+pub struct Broker<'a> {
+    policy: &'a Policy,
+    listener: Listener,
+    lines: &'a Lines,
+    reaper: &'a Reaper,
+    pool: pool::Pool,
+    /// The run's `/proc`, and the broker's own `/proc/self/fd`.
+    proc: OwnedFd,
+    own_fds: OwnedFd,
+    /// Whether the kernel itself keeps the agent from the host's Unix sockets.
+    unix_is_walled: bool,
+    /// Whether the kernel itself applies every exec rule.
+    exec_is_walled: bool,
+    /// Held alone by whatever gives an existing file a new name, since that must know what it moves,
+    /// and shared by every other change.
+    names: RwLock<()>,
+    /// Held from a request to the keeper until its answer.
+    keeper_turn: Mutex<()>,
+    /// The sockets that the run has bound, each held open so that its inode number is not reused.
+    bound: Mutex<HashMap<Identity, OwnedFd>>,
+    /// Git's pointer files that are open and not yet written, by their stand-in.
+    pointers: Mutex<Vec<(Identity, lookup::Place)>>,
+    reported_missing: Mutex<HashSet<PathBuf>>,
+}
+
+/// How a trapped call ends.
+enum Reply {
+    Value(i64),
+    /// The call returns a copy of this descriptor.
+    File {
+        fd: OwnedFd,
+        number: Option<i32>,
+        close_on_exec: bool,
+    },
+    /// The kernel makes the call.
+    Proceed,
+    /// The call has been answered already.
+    Sent,
+}
+
+const DONE: Reply = Reply::Value(0);
+
+impl<'a> Broker<'a> {
+    pub fn new(
+        plan: &Plan<'a>,
+        listener: OwnedFd,
+        lines: &'a Lines,
+        reaper: &'a Reaper,
+    ) -> Result<Broker<'a>> {
+        let directory = |path| {
+            rustix::fs::open(
+                path,
+                OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
+                Mode::empty(),
+            )
+        };
+        let broker = Broker {
+            policy: plan.policy,
+            listener: Listener(listener),
+            lines,
+            reaper,
+            pool: pool::Pool::default(),
+            proc: directory("/proc")?,
+            own_fds: directory("/proc/self/fd")?,
+            unix_is_walled: plan.uses_ebpf() || landlock::confines_unix_sockets(),
+            exec_is_walled: plan.uses_ebpf() && !plan.policy.exec.needs_broker(),
+            names: RwLock::default(),
+            keeper_turn: Mutex::default(),
+            bound: Mutex::default(),
+            pointers: Mutex::default(),
+            reported_missing: Mutex::default(),
+        };
+        // Only a matter of speed, on the kernels that have it.
+        _ = broker.listener.prefer_same_cpu();
+        wait::prepare()?;
+        if lines.keeper.is_some() {
+            broker.ask_keeper(&Request::Begin, None)?;
+        }
+        Ok(broker)
+    }
+
+    fn serve(&self, caller: &caller::Caller) {
+        let id = caller.id;
+        // An answer fails only if the caller has died.
+        _ = match decode::dispatch(caller) {
+            Ok(Reply::Value(value)) => self.listener.answer(id, Ok(value)),
+            Ok(Reply::File { fd, number, close_on_exec }) => {
+                match self.listener.give(id, fd.as_fd(), number, close_on_exec, true) {
+                    Ok(_) => Ok(()),
+                    Err(errno) => self.listener.answer(id, Err(errno)),
+                }
+            }
+            Ok(Reply::Proceed) => self.listener.proceed(id),
+            Ok(Reply::Sent) => Ok(()),
+            Err(errno) => self.listener.answer(id, Err(errno)),
+        };
+    }
+
+    fn ask_keeper(&self, request: &Request, file: Option<&OwnedFd>) -> Result<()> {
+        let keeper = self.lines.keeper.as_ref().ok_or(Errno::IO)?;
+        let _turn = lock(&self.keeper_turn);
+        let answer =
+            keeper.send(request, file.map(AsFd::as_fd).as_slice()).and_then(|()| keeper.receive());
+        match answer {
+            Ok(Some((0, _))) => Ok(()),
+            Ok(Some((errno, _))) => Err(Errno::from_raw_os_error(errno)),
+            _ => Err(Errno::IO),
+        }
+    }
+}
+
+/// A panic ends the process, so no lock is ever found poisoned.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn from_io(error: std::io::Error) -> Errno {
+    Errno::from_io_error(&error).unwrap_or(Errno::IO)
+}

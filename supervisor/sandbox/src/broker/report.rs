@@ -1,0 +1,108 @@
+//! Applying verdicts, and telling the supervisor of them.
+
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use agent_run_matcher::Ruling;
+use agent_run_policy::{Access, Action, Judgement, OnViolation};
+use rustix::io::{Errno, Result};
+
+use super::caller::Caller;
+use super::lookup::Miss;
+use super::{from_io, lock};
+use crate::{Actor, Channel, Notice, Report};
+
+/// How much of a command line is recorded.
+const MAX_TARGET: usize = 16 << 10;
+const MAX_REMEMBERED: usize = 4096;
+
+impl Caller<'_> {
+    pub fn ruling(&self, path: &Path, access: Access, program: bool) -> Ruling {
+        self.broker.policy.files.ruling(path, access, program)
+    }
+
+    /// Fails if the policy keeps the caller from `path`. `program`: it is an executable file.
+    pub fn permit(&self, path: &Path, access: Access, program: bool) -> Result<()> {
+        self.enforce(path, access, program, self.ruling(path, access, program))
+    }
+
+    pub fn enforce(
+        &self,
+        path: &Path,
+        access: Access,
+        program: bool,
+        ruling: Ruling,
+    ) -> Result<()> {
+        if ruling.allowed {
+            return Ok(());
+        }
+        let judgement = self.broker.policy.files.explain(path, access, program, ruling);
+        self.decide(access.into(), path.as_os_str().as_bytes().into(), judgement)
+    }
+
+    /// Records a judgement, and fails if it is one that blocks the call.
+    pub fn decide(&self, action: Action, target: Vec<u8>, judgement: Judgement) -> Result<()> {
+        self.decide_for(self.actor(), action, target, judgement)
+    }
+
+    pub fn decide_for(
+        &self,
+        actor: Actor,
+        action: Action,
+        mut target: Vec<u8>,
+        judgement: Judgement,
+    ) -> Result<()> {
+        if target.len() > MAX_TARGET {
+            target.truncate(MAX_TARGET);
+            target.extend(b"...");
+        }
+        let blocks = judgement.blocks(self.broker.policy.audits());
+        self.tell(Report { actor, notice: Notice::Decided { action, target, judgement } }, blocks)?;
+        if blocks { Err(Errno::ACCESS) } else { Ok(()) }
+    }
+
+    /// The error for a failed lookup. If the walls could be the cause, the supervisor hears of it.
+    pub fn missed(&self, action: Action, miss: Miss) -> Errno {
+        let path = match miss {
+            Miss::Failed(errno) => return errno,
+            Miss::Absent(path) => path,
+        };
+        let walk = self.broker.policy.files.automaton.walk(&path);
+        let climbs = path.as_os_str().as_bytes().windows(3).any(|it| it == b"/..");
+        if (climbs || walk.in_scratch() || !walk.ruling(Access::Read, false).allowed)
+            && !path.starts_with("/proc")
+        {
+            let mut reported = lock(&self.broker.reported_missing);
+            if reported.len() == MAX_REMEMBERED {
+                reported.clear();
+            }
+            if reported.insert(path.clone()) {
+                drop(reported);
+                _ = self.notify(Notice::Missing { action, path: path.into() });
+            }
+        }
+        Errno::NOENT
+    }
+
+    /// Tells of something that the supervisor may find to be a denial.
+    pub fn notify(&self, notice: Notice) -> Result<()> {
+        self.tell(Report { actor: self.actor(), notice }, true)
+    }
+
+    /// While the supervisor is behind, this blocks, and so holds the caller back. When a violation
+    /// pauses or kills the run, it also waits until the supervisor has done so.
+    fn tell(&self, report: Report, may_violate: bool) -> Result<()> {
+        if !may_violate || self.broker.policy.on_violation == OnViolation::Deny {
+            return self.broker.lines.reports.send(&report, &[]).map_err(from_io);
+        }
+        self.ask(&report)?.receive().map(drop).map_err(from_io)
+    }
+
+    /// Sends a report with a channel for its answer.
+    pub fn ask(&self, report: &Report) -> Result<Channel<(), i32>> {
+        let (ours, theirs) = Channel::pair().map_err(from_io)?;
+        self.broker.lines.reports.send(report, &[theirs.as_fd()]).map_err(from_io)?;
+        Ok(ours)
+    }
+}

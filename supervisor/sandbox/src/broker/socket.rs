@@ -1,0 +1,216 @@
+//! `connect` and `bind`.
+
+use std::ffi::OsStr;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use agent_run_policy::net::Destination;
+use agent_run_policy::{Action, Judgement};
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fstat, openat, openat2};
+use rustix::io::{Errno, Result};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
+
+use super::caller::Caller;
+use super::lookup::{At, identity, through_proc};
+use super::{DONE, Reply, from_io, lock};
+use crate::{Notice, Report, sys};
+
+const MAX_ADDRESS: i32 = size_of::<libc::sockaddr_storage>() as i32;
+
+/// The IP address and port in a `sockaddr`.
+pub fn internet_address(raw: &[u8]) -> Option<SocketAddr> {
+    let port = u16::from_be_bytes(*raw.get(2..)?.first_chunk()?);
+    let ip = match family(raw)? {
+        libc::AF_INET if raw.len() >= size_of::<libc::sockaddr_in>() => {
+            IpAddr::from(*raw[4..].first_chunk::<4>()?)
+        }
+        libc::AF_INET6 => IpAddr::from(*raw.get(8..)?.first_chunk::<16>()?),
+        _ => return None,
+    };
+    Some(SocketAddr::new(ip, port))
+}
+
+/// The path in a `sockaddr`, unless it is an abstract or unnamed one.
+fn unix_path(raw: &[u8]) -> Option<&Path> {
+    let name = raw.get(2..)?.split(|byte| *byte == 0).next()?;
+    let fits = raw.len() <= size_of::<libc::sockaddr_un>();
+    (family(raw)? == libc::AF_UNIX && fits && !name.is_empty())
+        .then(|| Path::new(OsStr::from_bytes(name)))
+}
+
+fn family(raw: &[u8]) -> Option<i32> {
+    raw.first_chunk().map(|bytes| u16::from_ne_bytes(*bytes).into())
+}
+
+impl Caller<'_> {
+    fn read_address(&self, address: u64, len: i32) -> Result<Vec<u8>> {
+        if (0..=MAX_ADDRESS).contains(&len) {
+            self.read_bytes(address, len as usize)
+        } else {
+            Err(Errno::INVAL)
+        }
+    }
+
+    pub fn connect(&self, fd: i32, address: u64, len: i32) -> Result<Reply> {
+        let (socket, raw) = (self.file(fd)?, self.read_address(address, len)?);
+        if let Some(path) = unix_path(&raw) {
+            return self.connect_unix(&socket, path);
+        }
+        let is_stream = sockopt::socket_type(&socket)? == SocketType::STREAM
+            && sockopt::socket_domain(&socket)? != AddressFamily::UNIX;
+        if let Some(address) = internet_address(&raw).filter(|_| is_stream) {
+            let ip = address.ip().to_canonical();
+            let own = (ip.is_loopback() || ip.is_unspecified())
+                && !self.broker.policy.net.judge(&Destination::from(address)).allowed;
+            if !own {
+                return self.connect_out(&socket, address, &raw);
+            }
+            self.notify(Notice::Loopback(address))?;
+        }
+        if self.broker.unix_is_walled {
+            return Ok(Reply::Proceed);
+        }
+        // Left to the kernel, the call could turn out to be on a Unix socket and the host's path.
+        self.blocking(&socket, || sys::file::connect_raw(&socket, &raw))
+    }
+
+    /// Connects the caller's socket to one that the gateway relays.
+    fn connect_out(&self, socket: &OwnedFd, address: SocketAddr, raw: &[u8]) -> Result<Reply> {
+        // A second call asks how the first one went.
+        if net::getpeername(socket).is_ok() {
+            return sys::file::connect_raw(socket, raw).map(|()| DONE);
+        }
+        (self.relieve)();
+        let gateway =
+            self.ask(&Report { actor: self.actor(), notice: Notice::Connect(address) })?;
+        match gateway.receive().map_err(from_io)? {
+            Some((0, _)) => {}
+            Some((errno, _)) => return Err(Errno::from_raw_os_error(errno)),
+            None => return Err(Errno::ACCESS),
+        }
+
+        let local = SocketAddr::new(address.ip().to_canonical(), address.port());
+        let domain = if local.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let listener = net::socket_with(domain, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        if local.is_ipv6() {
+            sockopt::set_ipv6_freebind(&listener, true)?;
+        }
+        // Its own port, not the destination's, which a server of the run may want for itself.
+        net::bind(&listener, &SocketAddr::new(local.ip(), 0))?;
+        net::listen(&listener, 1)?;
+        sockopt::set_socket_timeout(
+            &listener,
+            sockopt::Timeout::Recv,
+            Some(std::time::Duration::from_secs(1)),
+        )?;
+        let port = SocketAddr::try_from(net::getsockname(&listener)?)?.port();
+        let connected = net::connect(socket, &SocketAddr::new(address.ip(), port));
+        if matches!(connected, Ok(()) | Err(Errno::INPROGRESS)) {
+            let stream = net::accept_with(&listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?;
+            gateway.send(&(), &[stream.as_fd()]).map_err(from_io)?;
+        }
+        connected.map(|()| DONE)
+    }
+
+    fn connect_unix(&self, socket: &OwnedFd, path: &Path) -> Result<Reply> {
+        let found =
+            self.find(&At::cwd(path), true).map_err(|miss| self.missed(Action::Connect, miss))?;
+        if found.kind() != FileType::Socket {
+            return Err(Errno::CONNREFUSED);
+        }
+        if !lock(&self.broker.bound).contains_key(&identity(&found.stat)) {
+            let judgement = match found.by_descriptor && !super::lookup::is_at_its_path(&found) {
+                true => Judgement::wall("the socket is outside the run"),
+                false => self.broker.policy.net.judge_unix(&found.path),
+            };
+            // One of the host's sockets could do anything, so audit mode keeps this wall.
+            let judgement = Judgement { firm: !judgement.allowed, ..judgement };
+            // As from a socket that an earlier run left behind, which its server knows to replace.
+            self.decide(
+                Action::Connect,
+                [b"unix:", found.path.as_os_str().as_bytes()].concat(),
+                judgement,
+            )
+            .map_err(|_| Errno::CONNREFUSED)?;
+        } else if self.broker.unix_is_walled {
+            // So that the server sees who its client really is.
+            return Ok(Reply::Proceed);
+        }
+        let address = SocketAddrUnix::new(through_proc(&found.fd))?;
+        self.blocking(socket, || net::connect(socket, &address))
+    }
+
+    fn blocking(&self, socket: &OwnedFd, connect: impl Fn() -> Result<()>) -> Result<Reply> {
+        let waits = !rustix::fs::fcntl_getfl(socket)?.contains(OFlags::NONBLOCK)
+            && sockopt::socket_type(socket)? != SocketType::DGRAM;
+        if waits { self.interruptibly(connect) } else { connect() }.map(|()| DONE)
+    }
+
+    pub fn bind(&self, fd: i32, address: u64, len: i32) -> Result<Reply> {
+        let raw = self.read_address(address, len)?;
+        // If the address turns into a path, the command's Landlock layer refuses to make the file.
+        let Some(path) = unix_path(&raw) else { return Ok(Reply::Proceed) };
+        let socket = self.file(fd)?;
+        // The socket should keep the name as given, so the kernel resolves it again: nothing may move.
+        let _names = self.broker.names.write();
+        let place = self
+            .vacancy(&At::cwd(path))
+            .map_err(|errno| if errno == Errno::EXIST { Errno::ADDRINUSE } else { errno })?;
+        self.permit_special(&place, false)?;
+        self.adopt_umask()?;
+
+        let handle = OFlags::PATH | OFlags::CLOEXEC;
+        rustix::process::fchdir(self.directory(libc::AT_FDCWD)?)?;
+        let parent = openat2(
+            CWD,
+            path.with_file_name("."),
+            handle,
+            Mode::empty(),
+            ResolveFlags::NO_MAGICLINKS,
+        )
+        .and_then(fstat);
+        if parent.map(|it| identity(&it)) == fstat(&place.directory).map(|it| identity(&it)) {
+            net::bind(&socket, &SocketAddrUnix::new(path)?)?;
+        } else {
+            // It goes through /proc, where it would mean something else to us.
+            rustix::process::fchdir(&place.directory)?;
+            net::bind(&socket, &SocketAddrUnix::new(&place.name)?)?;
+        }
+
+        let file = openat(&place.directory, &place.name, handle | OFlags::NOFOLLOW, Mode::empty())?;
+        let mut bound = lock(&self.broker.bound);
+        if bound.len() == bound.capacity() {
+            bound.retain(|_, file| fstat(file).is_ok_and(|stat| stat.st_nlink > 0));
+        }
+        bound.insert(identity(&fstat(&file)?), file);
+        Ok(DONE)
+    }
+
+    /// A Unix datagram socket can send to any path that it can see.
+    pub fn datagram_socket(&self) -> Result<Reply> {
+        if self.broker.unix_is_walled { Ok(Reply::Proceed) } else { Err(Errno::SOCKTNOSUPPORT) }
+    }
+
+    /// Where that cannot be confined, a pair becomes one that keeps message boundaries as well, and
+    /// can send only to its other end.
+    pub fn datagram_pair(&self, kind: i32, fds: u64) -> Result<Reply> {
+        if self.broker.unix_is_walled {
+            return Ok(Reply::Proceed);
+        }
+        let flags = SocketFlags::from_bits_retain((kind & libc::SOCK_NONBLOCK) as u32)
+            | SocketFlags::CLOEXEC;
+        let (a, b) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
+        let give = |end: OwnedFd| {
+            self.broker.listener.give(
+                self.id,
+                end.as_fd(),
+                None,
+                kind & libc::SOCK_CLOEXEC != 0,
+                false,
+            )
+        };
+        self.write(fds, [give(a)?, give(b)?].map(i32::to_ne_bytes).as_flattened()).map(|()| DONE)
+    }
+}

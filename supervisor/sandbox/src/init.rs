@@ -1,0 +1,96 @@
+//! The run's PID 1, from its birth in new namespaces until the command runs.
+
+use std::os::fd::AsFd;
+
+use agent_run_policy::view::HOSTNAME;
+use anyhow::{Context, Result, bail};
+use nix::sys::signal::SigSet;
+use rustix::process::{DumpableBehavior, Resource, Rlimit, Signal};
+
+use crate::broker::Broker;
+use crate::mirror::Request;
+use crate::reaper::Reaper;
+use crate::walls::{identity, landlock, network, root, terminal::Terminal};
+use crate::{Channel, Command, Decider, Plan, Report, Status, command, sys};
+
+pub struct Lines {
+    pub control: Channel<Status, Command>,
+    pub reports: Channel<Report, ()>,
+    pub keeper: Option<Channel<Request, i32>>,
+}
+
+pub fn run(plan: &Plan, lines: Lines) -> i32 {
+    let Err(error) = confine_and_serve(plan, &lines);
+    _ = lines.control.send(&Status::Failed(format!("{error:#}")), &[]);
+    1
+}
+
+fn confine_and_serve(plan: &Plan, lines: &Lines) -> Result<std::convert::Infallible> {
+    let pins = match plan.decider {
+        Decider::Broker => None,
+        Decider::Ebpf { pins, .. } => Some(pins),
+    };
+    let own = [
+        Some(lines.control.as_fd()),
+        Some(lines.reports.as_fd()),
+        lines.keeper.as_ref().map(AsFd::as_fd),
+        pins,
+    ];
+    sys::process::close_all(3, &own.into_iter().flatten().collect::<Vec<_>>())
+        .context("cannot close inherited descriptors")?;
+    SigSet::all().thread_block()?;
+    wait_for(lines, |command| matches!(command, Command::Build))?;
+
+    identity::assume(plan.user).context("cannot become the run's user")?;
+    // After the change of user, which clears it. If the supervisor has died already, the wait for
+    // `Start` finds its channel closed.
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    // Out of the user's session, so that neither their terminal nor their process group is in reach.
+    rustix::process::setsid()?;
+    rustix::system::sethostname(HOSTNAME.as_bytes()).map_err(identity::explain_refusal)?;
+    let [udp, tcp] = network::build().context("cannot set up the run's network")?;
+    root::build(&plan.policy.view, pins)?;
+    let terminal = Terminal::open(plan.terminal).context("cannot make the run's terminal")?;
+
+    // The broker needs no more than this, to read a caller that has made itself non-dumpable.
+    identity::keep_only_ptrace().context("cannot drop capabilities")?;
+    rustix::thread::set_no_new_privs(true)?;
+    // This process holds the supervisor's environment.
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    landlock::confine_run(&plan.policy.view)?;
+
+    let (terminal, master) = terminal.unzip();
+    let started = command::prepare(plan, terminal.as_ref())?;
+    let Some(listener) = started.listener else {
+        lines.control.send(&Status::NotEnforced, &[])?;
+        sys::process::exit(1);
+    };
+    let handed = [Some(udp), Some(tcp), master];
+    lines
+        .control
+        .send(&Status::Built, &handed.iter().flatten().map(AsFd::as_fd).collect::<Vec<_>>())?;
+    drop(handed);
+    // The broker holds a descriptor or two for each call that waits.
+    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+    let reaper = Reaper::new(started.pid, terminal);
+    let broker = Broker::new(plan, listener, lines, &reaper).context("cannot start the broker")?;
+
+    // The command's exec is its first trapped call, so it waits until the broker serves.
+    wait_for(lines, |command| matches!(command, Command::Start))?;
+    std::thread::scope(|scope| {
+        let ended =
+            broker.start(scope).map_err(Into::into).and_then(|()| reaper.run(&lines.control));
+        let status =
+            ended.map_or_else(|error| Status::Failed(format!("{error:#}")), Status::Exited);
+        _ = lines.control.send(&status, &[]);
+        sys::process::exit(0)
+    })
+}
+
+fn wait_for(lines: &Lines, expected: impl Fn(&Command) -> bool) -> Result<()> {
+    match lines.control.receive()? {
+        Some((command, _)) if expected(&command) => Ok(()),
+        _ => bail!("the supervisor gave up the launch"),
+    }
+}

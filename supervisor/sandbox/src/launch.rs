@@ -1,0 +1,150 @@
+//! The supervisor's side of starting a run.
+
+use std::ffi::OsString;
+use std::fs;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use agent_run_policy::{OnViolation, Policy};
+use anyhow::{Context, Result, anyhow, bail};
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::unistd::Pid;
+use rustix::io::Errno;
+
+use crate::walls::identity::{self, User};
+use crate::{Channel, Command, Report, Status, init, mirror, sys};
+
+const NAMESPACES: i32 = libc::CLONE_NEWUSER
+    | libc::CLONE_NEWNS
+    | libc::CLONE_NEWPID
+    | libc::CLONE_NEWNET
+    | libc::CLONE_NEWIPC
+    | libc::CLONE_NEWUTS
+    | libc::CLONE_NEWCGROUP;
+
+/// What judges reads. The broker judges changes to files in both cases.
+#[derive(Clone, Copy)]
+pub enum Decider<'a> {
+    Broker,
+    Ebpf {
+        /// The cgroup that the programs confine.
+        cgroup: BorrowedFd<'a>,
+        /// A detached mount that keeps the programs attached. The run's mount namespace holds it,
+        /// so they stay until the run's last process is gone, whatever becomes of the supervisor.
+        pins: BorrowedFd<'a>,
+    },
+}
+
+pub struct Plan<'a> {
+    pub policy: &'a Policy,
+    pub command: &'a [OsString],
+    pub user: Option<&'a User>,
+    pub decider: Decider<'a>,
+    /// Which of standard input, output and error the run's own terminal replaces.
+    pub terminal: [bool; 3],
+    /// Whether the command starts as that terminal's foreground job.
+    pub foreground: bool,
+    /// The signals that the command starts with blocked.
+    pub signal_mask: SigSet,
+}
+
+impl Plan<'_> {
+    pub(crate) fn uses_ebpf(&self) -> bool {
+        matches!(self.decider, Decider::Ebpf { .. })
+    }
+
+    /// A hook cannot hold a call while the run is paused or killed, so then the broker reads too.
+    pub(crate) fn traps_reads(&self) -> bool {
+        self.policy.on_violation != OnViolation::Deny
+            || (self.policy.files.has_read_exceptions && !self.uses_ebpf())
+    }
+}
+
+/// A run's PID 1. Dropping this ends the run.
+pub struct Sandbox {
+    pub pid: Pid,
+    pub control: Channel<Command, Status>,
+}
+
+/// The supervisor's ends of what was made inside the run.
+pub struct Built {
+    /// The DNS stub's UDP and TCP sockets.
+    pub dns: [OwnedFd; 2],
+    /// The master of the run's terminal.
+    pub terminal: Option<OwnedFd>,
+}
+
+/// Starts PID 1, which waits for [`Command::Build`]. The caller has one thread.
+pub fn launch(plan: &Plan) -> Result<(Sandbox, Channel<(), Report>)> {
+    let (control, init_control) = Channel::pair()?;
+    let (reports, init_reports) = Channel::pair()?;
+    let mirrors = (!plan.policy.view.mirrors.is_empty()).then(Channel::pair).transpose()?;
+    let (keeper, init_keeper) = mirrors.unzip();
+    let cgroup = match plan.decider {
+        Decider::Broker => None,
+        Decider::Ebpf { cgroup, .. } => Some(cgroup),
+    };
+    let lines = init::Lines { control: init_control, reports: init_reports, keeper: init_keeper };
+    let pid = sys::process::spawn(NAMESPACES, cgroup, || init::run(plan, lines))
+        .map_err(namespace_error)?;
+    let sandbox = Sandbox { pid, control };
+
+    identity::map_ids(pid).context("cannot map this user into the run's user namespace")?;
+    if let Some(keeper) = keeper {
+        mirror::start(plan, pid, keeper)
+            .context("cannot start the keeper of single-file grants")?;
+    }
+    Ok((sandbox, reports))
+}
+
+impl Sandbox {
+    /// Waits until the walls are up. `None` if the eBPF programs turned out not to enforce.
+    pub fn built(&self) -> Result<Option<Built>> {
+        match self.control.receive()? {
+            Some((Status::Built, mut fds)) => {
+                let terminal = fds.drain(2.min(fds.len())..).next();
+                Ok(Some(Built {
+                    dns: fds.try_into().ok().context("the run's sockets did not arrive")?,
+                    terminal,
+                }))
+            }
+            Some((Status::NotEnforced, _)) => Ok(None),
+            Some((Status::Failed(why), _)) => Err(anyhow!(why)),
+            _ => bail!("the run's first process ended while it built the walls"),
+        }
+    }
+
+    pub fn send(&self, command: &Command) {
+        // If PID 1 is gone the run is over, which the next receive reports.
+        _ = self.control.send(command, &[]);
+    }
+}
+
+impl AsFd for Sandbox {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.control.as_fd()
+    }
+}
+
+impl Drop for Sandbox {
+    /// Returns once every process of the run is gone.
+    fn drop(&mut self) {
+        _ = kill(self.pid, Signal::SIGKILL);
+        while sys::process::wait(Some(self.pid), libc::WEXITED)
+            .is_err_and(|errno| errno == Errno::INTR)
+        {}
+    }
+}
+
+fn namespace_error(errno: Errno) -> anyhow::Error {
+    let setting = |name: &str| fs::read_to_string(format!("/proc/sys/{name}")).unwrap_or_default();
+    let remedy = if setting("kernel/unprivileged_userns_clone").trim() == "0" {
+        "user namespaces are switched off; as root, run `sysctl kernel.unprivileged_userns_clone=1`"
+    } else if errno == Errno::NOSPC {
+        "a limit on namespaces is reached; as root, raise it with `sysctl user.max_user_namespaces=10000`"
+    } else if let Some(remedy) = identity::apparmor_remedy() {
+        remedy
+    } else {
+        "a container or another sandbox forbids user namespaces; with Docker, add `--security-opt seccomp=unconfined --security-opt systempaths=unconfined`"
+    };
+    anyhow!("cannot create the run's namespaces: {errno}: {remedy}")
+}

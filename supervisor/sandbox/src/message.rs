@@ -1,0 +1,73 @@
+//! What the supervisor and the run's PID 1 say to each other.
+
+use std::ffi::OsString;
+use std::net::SocketAddr;
+
+use agent_run_policy::{Action, Judgement};
+use serde::{Deserialize, Serialize};
+
+/// From the supervisor.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Command {
+    /// The user namespace has its id maps: build the walls.
+    Build,
+    /// The record is open: start the command.
+    Start,
+    /// Pass a signal to the command or, as a terminal would, to its process group.
+    Signal {
+        number: i32,
+        group: bool,
+    },
+    /// Make the command its terminal's foreground job.
+    Foreground,
+    /// Stop every process of the run.
+    Pause,
+    Resume,
+}
+
+/// From PID 1, about the run as a whole.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Status {
+    /// The walls are up. With it come the DNS stub's UDP and TCP sockets, then the terminal if any.
+    Built,
+    Failed(String),
+    /// The eBPF programs let through what they had to deny.
+    NotEnforced,
+    /// The command was stopped by this signal.
+    Stopped(i32),
+    /// The command's status, as a shell gives it.
+    Exited(i32),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Actor {
+    /// As the run numbers it.
+    pub pid: u32,
+    pub program: Vec<u8>,
+}
+
+/// From the broker. A descriptor that comes with one is a channel on which the call waits.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Report {
+    pub actor: Actor,
+    pub notice: Notice,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Notice {
+    Decided {
+        action: Action,
+        target: Vec<u8>,
+        judgement: Judgement,
+    },
+    /// Nothing is at this path in the run. The walls may be hiding something of the host's.
+    Missing {
+        action: Action,
+        path: OsString,
+    },
+    /// A connection to the run's own loopback, which may have been meant for the host's.
+    Loopback(SocketAddr),
+    /// A connection to make. The answer is 0, an errno, or none for a denial. After 0, the broker
+    /// sends the stream.
+    Connect(SocketAddr),
+}

@@ -1,0 +1,116 @@
+//! PID 1's main thread: it reaps the run's orphans, and passes signals to the command.
+
+use std::sync::{RwLock, RwLockReadGuard};
+
+use anyhow::{Result, bail};
+use nix::sys::signal::{SigSet, Signal, kill, killpg};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::Pid;
+use rustix::event::{PollFd, PollFlags, poll};
+
+use crate::walls::terminal::Terminal;
+use crate::{Channel, Command, Status, sys};
+
+const FORWARDED: [Signal; 6] = [
+    Signal::SIGTERM,
+    Signal::SIGINT,
+    Signal::SIGHUP,
+    Signal::SIGQUIT,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+];
+
+const EVERYONE: Pid = Pid::from_raw(-1);
+
+pub struct Reaper {
+    pub command: Pid,
+    terminal: Option<Terminal>,
+    waiting: RwLock<()>,
+}
+
+impl Reaper {
+    pub fn new(command: Pid, terminal: Option<Terminal>) -> Reaper {
+        Reaper { command, terminal, waiting: RwLock::new(()) }
+    }
+
+    /// Keeps the reaper from waiting. When another thread traces one of its children, the kernel
+    /// would give it the stops that are meant for the tracer.
+    pub fn hold(&self) -> RwLockReadGuard<'_, ()> {
+        self.waiting.read().unwrap_or_else(|poisoned| poisoned.into_inner())
+    }
+
+    /// Returns the command's status once it has ended.
+    pub fn run(&self, control: &Channel<Status, Command>) -> Result<i32> {
+        let watched = SigSet::from_iter(FORWARDED.into_iter().chain([Signal::SIGCHLD]));
+        let signals =
+            SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        let mut paused = false;
+        loop {
+            let mut ready =
+                [PollFd::new(&signals, PollFlags::IN), PollFd::new(control, PollFlags::IN)];
+            rustix::io::retry_on_intr(|| poll(&mut ready, None))?;
+            if !ready[1].revents().is_empty() {
+                let Some((command, _)) = control.receive()? else {
+                    bail!("the supervisor is gone")
+                };
+                self.obey(&command, &mut paused);
+            }
+            while let Some(info) = signals.read_signal()? {
+                if info.ssi_signo != libc::SIGCHLD as u32 {
+                    self.obey(
+                        &Command::Signal { number: info.ssi_signo as i32, group: false },
+                        &mut paused,
+                    );
+                } else if let Some(status) = self.reap(control, paused)? {
+                    return Ok(status);
+                }
+            }
+        }
+    }
+
+    /// A process that has just ended cannot be signalled, and needs no more.
+    fn obey(&self, command: &Command, paused: &mut bool) {
+        match *command {
+            Command::Signal { number, group } => {
+                let signal = Signal::try_from(number).ok();
+                if !group || killpg(self.command, signal).is_err() {
+                    _ = kill(self.command, signal);
+                }
+            }
+            Command::Foreground => {
+                _ = self.terminal.as_ref().map(|terminal| terminal.give_to(self.command))
+            }
+            Command::Pause | Command::Resume => {
+                *paused = matches!(command, Command::Pause);
+                _ = kill(EVERYONE, if *paused { Signal::SIGSTOP } else { Signal::SIGCONT });
+            }
+            Command::Build | Command::Start => {}
+        }
+    }
+
+    fn reap(&self, control: &Channel<Status, Command>, paused: bool) -> Result<Option<i32>> {
+        let _alone = self.waiting.write();
+        while let Ok(Some(change)) =
+            sys::process::wait(None, libc::WEXITED | libc::WSTOPPED | libc::WNOHANG)
+        {
+            match (change.code, change.pid == self.command) {
+                // A child has asked its parent to trace it, and this parent is no debugger.
+                (libc::CLD_TRAPPED, _) => {
+                    _ = sys::process::detach(
+                        change.pid,
+                        if change.status == libc::SIGTRAP { 0 } else { change.status },
+                    )
+                }
+                (libc::CLD_EXITED, true) => return Ok(Some(change.status)),
+                (libc::CLD_KILLED | libc::CLD_DUMPED, true) => {
+                    return Ok(Some(128 + change.status));
+                }
+                (libc::CLD_STOPPED, true) if !paused => {
+                    control.send(&Status::Stopped(change.status), &[])?
+                }
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,7 @@
+//! What goes up around every run, whichever decider it has.
+
+pub mod identity;
+pub mod landlock;
+pub mod network;
+pub mod root;
+pub mod terminal;

@@ -1,0 +1,250 @@
+//! Building the run's root from its [`View`].
+
+use std::ffi::OsStr;
+use std::fs::{DirBuilder, File};
+use std::io::Write;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use agent_run_policy::view::{Ground, Node, View};
+use anyhow::{Context, Result};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, openat, openat2};
+use rustix::io::Errno;
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags,
+    OpenTreeFlags, UnmountFlags,
+};
+
+use crate::sys;
+
+const NO_DEVICES: MountAttrFlags =
+    MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
+const READ_ONLY: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_RDONLY;
+
+/// User 0 can write to these with no capability.
+const KERNEL_SETTINGS: [&str; 5] = ["sys", "sysrq-trigger", "irq", "bus", "fs"];
+
+/// Builds the root and moves into it. `pins` is kept where no path leads.
+pub fn build(view: &View, pins: Option<BorrowedFd>) -> Result<()> {
+    let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
+    rustix::mount::mount_change("/", private)
+        .context("cannot detach the run's mounts from the host's")?;
+    let scaffold = file_system("tmpfs", &[("mode", "755")], NO_DEVICES)
+        .context("cannot make the run's root")?;
+    // Taken first, as a later copy would include the scaffold.
+    let granted = match view.nodes.get(Path::new("/")) {
+        Some(Node::Host { writable, .. }) => {
+            Some(host_tree(Path::new("/"), *writable).context("cannot place / in the run")?)
+        }
+        _ => None,
+    };
+    // Lookups from the host's `/` start beneath these mounts, so they still find the host's files.
+    attach(&scaffold, CWD, "/")?;
+    granted.iter().try_for_each(|tree| attach(tree, &scaffold, ""))?;
+    let builder =
+        Builder { view, root: granted.as_ref().unwrap_or(&scaffold), scaffold: &scaffold, pins };
+    for (path, node) in &view.nodes {
+        builder.place(path, node).with_context(|| match node {
+            Node::Proc => {
+                "cannot mount /proc, as happens in a container that masks parts of it; with \
+                           Docker, add `--security-opt systempaths=unconfined`"
+                    .into()
+            }
+            Node::Cache { source } => {
+                format!("cannot keep the cache {} at {}", path.display(), source.display())
+            }
+            _ => format!("cannot place {} in the run", path.display()),
+        })?;
+    }
+
+    rustix::process::fchdir(builder.root)?;
+    // The old root ends up stacked on the new one, with the scaffold on top if that is not the new one.
+    rustix::process::pivot_root(".", ".").context("cannot enter the run's root")?;
+    for _ in 0..1 + usize::from(granted.is_some()) {
+        rustix::mount::unmount(".", UnmountFlags::DETACH).context("cannot drop the host's root")?;
+    }
+    rustix::process::chdir(&view.cwd)
+        .with_context(|| format!("cannot enter {}", view.cwd.display()))
+}
+
+struct Builder<'a> {
+    view: &'a View,
+    scaffold: &'a OwnedFd,
+    /// The scaffold, unless the host's own root is granted and covers it.
+    root: &'a OwnedFd,
+    pins: Option<BorrowedFd<'a>>,
+}
+
+impl Builder<'_> {
+    fn place(&self, path: &Path, node: &Node) -> Result<()> {
+        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(()) };
+        let ground = self.view.ground(path);
+        let parent = if ground == Ground::Host {
+            open_beneath(self.root, parent)
+        } else {
+            make_beneath(self.root, parent)
+        }?;
+        let mount_point = |directory| {
+            if ground == Ground::Host { Ok(()) } else { make_mount_point(&parent, name, directory) }
+        };
+
+        let (tree, directory) = match node {
+            Node::Directory => return Ok(mount_point(true)?),
+            Node::Link { .. } if ground == Ground::Host => return Ok(()),
+            Node::Link { target } => return Ok(rustix::fs::symlinkat(target, &parent, name)?),
+            Node::Text { content } if ground == Ground::Host => {
+                (self.text_mount(name, content)?, false)
+            }
+            Node::Text { content } => return write_new(&parent, name, content),
+            Node::Empty { writable } if ground == Ground::Scaffold => {
+                mount_point(true)?;
+                return Ok(rustix::fs::chmodat(
+                    &parent,
+                    name,
+                    Mode::from(empty_mode(path, *writable)),
+                    AtFlags::empty(),
+                )?);
+            }
+            Node::Empty { writable } => {
+                let mode = format!("{:o}", empty_mode(path, *writable));
+                (file_system("tmpfs", &[("mode", &mode)], NO_DEVICES)?, true)
+            }
+            Node::Host { writable, directory } => (host_tree(path, *writable)?, *directory),
+            // A device works on a read-only mount, and its mode and owner then cannot change.
+            Node::Device { .. } => (clone_tree(CWD, path, READ_ONLY)?, false),
+            Node::Cache { source } => {
+                DirBuilder::new().recursive(true).mode(0o700).create(source)?;
+                (host_tree(&source.canonicalize()?, true)?, true)
+            }
+            Node::Terminals => (
+                file_system(
+                    "devpts",
+                    &[("ptmxmode", "666"), ("mode", "600")],
+                    MountAttrFlags::MOUNT_ATTR_NOSUID,
+                )?,
+                true,
+            ),
+            Node::Proc => {
+                (file_system("proc", &[], NO_DEVICES | MountAttrFlags::MOUNT_ATTR_NOEXEC)?, true)
+            }
+        };
+        mount_point(directory)?;
+        if let Some(pins) = self.pins.filter(|_| *node == Node::Proc) {
+            attach(pins, &parent, name).context("cannot keep the eBPF programs attached")?;
+        }
+        attach(&tree, &parent, name)?;
+        if *node == Node::Proc && rustix::process::getuid().is_root() {
+            for name in KERNEL_SETTINGS {
+                match clone_tree(&tree, Path::new(name), READ_ONLY) {
+                    Err(Errno::NOENT) => {}
+                    settings => attach(settings?, &tree, name)?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A mount of one file that holds `content`.
+    fn text_mount(&self, name: &OsStr, content: &[u8]) -> Result<OwnedFd> {
+        // A mount cannot be made from an unlinked file, so this one lives where /proc will cover it.
+        let directory = make_beneath(self.scaffold, Path::new("/proc"))?;
+        write_new(&directory, name, content)?;
+        Ok(clone_tree(&directory, Path::new(name), READ_ONLY)?)
+    }
+}
+
+fn empty_mode(path: &Path, writable: bool) -> u32 {
+    let shared = ["/tmp", "/var/tmp", "/dev/shm"].iter().any(|it| path == Path::new(it));
+    if writable && shared { 0o1777 } else { 0o755 }
+}
+
+fn write_new(directory: &OwnedFd, name: &OsStr, content: &[u8]) -> Result<()> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    Ok(File::from(openat(directory, name, flags, Mode::from(0o644))?).write_all(content)?)
+}
+
+/// Opens a resolved path. A symlink on it was put there since the policy was compiled.
+pub fn open_beneath(base: impl AsFd, path: &Path) -> rustix::io::Result<OwnedFd> {
+    let base = base.as_fd();
+    let within = if std::os::fd::AsRawFd::as_raw_fd(&base) == libc::AT_FDCWD {
+        ResolveFlags::empty()
+    } else {
+        ResolveFlags::IN_ROOT
+    };
+    openat2(
+        base,
+        path,
+        OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+        ResolveFlags::NO_SYMLINKS | within,
+    )
+}
+
+/// The same, making the directories that are missing.
+pub fn make_beneath(base: impl AsFd + Copy, path: &Path) -> rustix::io::Result<OwnedFd> {
+    match (open_beneath(base, path), path.parent(), path.file_name()) {
+        (Err(Errno::NOENT), Some(parent), Some(name)) => {
+            make_mount_point(make_beneath(base, parent)?, name, true)?;
+            open_beneath(base, path)
+        }
+        (opened, ..) => opened,
+    }
+}
+
+pub fn make_mount_point(
+    parent: impl AsFd,
+    name: &OsStr,
+    directory: bool,
+) -> rustix::io::Result<()> {
+    let made = match directory {
+        true => rustix::fs::mkdirat(parent, name, Mode::from(0o755)),
+        // Unreadable, so that it cannot pass for an empty file while its mount is being replaced.
+        false => {
+            rustix::fs::mknodat(parent, name, rustix::fs::FileType::RegularFile, Mode::empty(), 0)
+        }
+    };
+    made.or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) })
+}
+
+/// A detached copy of the host's mounts at and beneath `path`.
+pub fn host_tree(path: &Path, writable: bool) -> rustix::io::Result<OwnedFd> {
+    clone_tree(CWD, path, if writable { NO_DEVICES } else { NO_DEVICES | READ_ONLY })
+}
+
+fn clone_tree(
+    base: impl AsFd,
+    path: &Path,
+    restrictions: MountAttrFlags,
+) -> rustix::io::Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_EMPTY_PATH
+        | OpenTreeFlags::AT_RECURSIVE;
+    let tree = rustix::mount::open_tree(open_beneath(base, path)?, "", flags)?;
+    sys::file::restrict_mounts(&tree, restrictions)?;
+    Ok(tree)
+}
+
+fn file_system(
+    kind: &str,
+    options: &[(&str, &str)],
+    restrictions: MountAttrFlags,
+) -> rustix::io::Result<OwnedFd> {
+    let context = rustix::mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    for (key, value) in options {
+        rustix::mount::fsconfig_set_string(&context, *key, *value)?;
+    }
+    rustix::mount::fsconfig_create(&context)?;
+    rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, restrictions)
+}
+
+/// Mounts `tree` on the entry `name`, which is not followed if it is a symlink.
+pub fn attach(
+    tree: impl AsFd,
+    parent: impl AsFd,
+    name: impl AsRef<OsStr>,
+) -> rustix::io::Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    rustix::mount::move_mount(tree, "", parent, name.as_ref(), flags)
+}

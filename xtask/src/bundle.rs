@@ -1,0 +1,38 @@
+//! The end-to-end suite, packed so that another user or another kernel can run it.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use anyhow::Result;
+
+use crate::shell::{Checked, NOBODY, cargo_builds, command, compile_c, is_root};
+
+/// The tests that need the toolchains and agents that the invoking user has installed.
+pub const NEEDS_TOOLCHAINS: &str = "installed::";
+
+pub fn pack(directory: &Path) -> Result<()> {
+    fs::create_dir_all(directory)?;
+    fs::set_permissions(directory, Permissions::from_mode(0o755))?;
+    fs::copy(cargo_builds("cargo build --release", "agent-run")?, directory.join("agent-run"))?;
+    fs::copy(cargo_builds("cargo test --workspace --no-run", "e2e")?, directory.join("e2e"))?;
+    compile_c("tests/fixtures/probe.c", directory.join("probe"))
+}
+
+pub fn test_on_host(arguments: &[String]) -> Result<()> {
+    let bundle = tempfile::tempdir()?;
+    pack(bundle.path())?;
+    let other = match is_root()? {
+        true => format!("setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups env"),
+        false => "sudo env".into(),
+    };
+    for (user, skipped) in [("env", &[][..]), (&other, &["--skip", NEEDS_TOOLCHAINS])] {
+        println!("end-to-end tests, under `{user}`");
+        let mut suite = command(user);
+        suite
+            .arg(format!("AGENT_RUN_TEST_BUNDLE={}", bundle.path().display()))
+            .arg(bundle.path().join("e2e"));
+        suite.args(skipped).args(arguments).current_dir("/").run()?;
+    }
+    Ok(())
+}

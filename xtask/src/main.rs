@@ -1,0 +1,43 @@
+//! `cargo xtask`: the project's chores.
+
+#![forbid(unsafe_code)]
+
+mod bench;
+mod bundle;
+mod ebpf;
+mod initramfs;
+mod shell;
+mod vm;
+
+use anyhow::Result;
+use clap::Parser;
+
+#[derive(Parser)]
+enum Task {
+    /// Rebuild the committed eBPF object
+    Ebpf {
+        /// Only check that it was built from the present sources
+        #[arg(long)]
+        check: bool,
+    },
+    /// Run the end-to-end tests here, as root and as an unprivileged user
+    Host {
+        /// Passed to the test harness
+        arguments: Vec<String>,
+    },
+    /// Run the end-to-end tests in QEMU, on each kernel under each decider
+    Vm(vm::Options),
+    /// Time agent-run beside a bare process and bubblewrap
+    Bench(bench::Options),
+}
+
+fn main() -> Result<()> {
+    std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
+    match Task::parse() {
+        Task::Ebpf { check: true } => ebpf::check(),
+        Task::Ebpf { check: false } => ebpf::build(),
+        Task::Host { arguments } => bundle::test_on_host(&arguments),
+        Task::Vm(options) => vm::test(&options),
+        Task::Bench(options) => bench::run(&options),
+    }
+}
