@@ -14,7 +14,10 @@ pub const NEEDS_TOOLCHAINS: &str = "installed::";
 pub fn pack(directory: &Path) -> Result<()> {
     fs::create_dir_all(directory)?;
     fs::set_permissions(directory, Permissions::from_mode(0o755))?;
-    fs::copy(cargo_builds("cargo build --release", "agent-run")?, directory.join("agent-run"))?;
+    fs::copy(
+        cargo_builds("cargo test --workspace --no-run", "agent-run")?,
+        directory.join("agent-run"),
+    )?;
     fs::copy(cargo_builds("cargo test --workspace --no-run", "e2e")?, directory.join("e2e"))?;
     compile_c("tests/fixtures/probe.c", directory.join("probe"))
 }

@@ -40,6 +40,7 @@ pub struct Run {
     pub broker: u32,
     pub audit: u32,
     pub start: [u32; LANES],
+    pub padding: u32,
 }
 
 /// What a [`Denial`] is about.

@@ -2,9 +2,9 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// The DFA runs as independent lanes: one for patterns that float (`**/name`) and one for the
-/// rest. A single automaton would hold the product of the two, which 10,000 rules cannot afford.
-pub const LANES: usize = 2;
+/// The DFA runs as independent lanes: the built-in patterns that float (`**/name`), the user's that
+/// do, and the rest. One automaton would hold their product, which 10,000 rules cannot afford.
+pub const LANES: usize = 3;
 
 /// How many variants [`List`] has.
 pub const LISTS: usize = 14;

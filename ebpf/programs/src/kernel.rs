@@ -110,8 +110,8 @@ pub fn sock(socket: u64) -> u64 {
 }
 
 #[inline(always)]
-pub fn network_of(sock: u64) -> u64 {
-    field(sock, offset!(sock_net))
+pub fn network_of(sock: u64) -> Option<u64> {
+    (sock != 0).then(|| field(sock, offset!(sock_net)))
 }
 
 /// The start of a `sockaddr`: enough for IPv4 and IPv6.

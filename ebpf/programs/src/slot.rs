@@ -25,8 +25,8 @@ static SLOTS: PerCpuArray<Slot> = PerCpuArray::with_max_entries(SLOTS_PER_CPU, 0
 #[repr(C)]
 pub struct Slot {
     claimed: u64,
-    walk: Walk,
     len: u64,
+    walk: Walk,
     /// `denial` and `target` are adjacent, and leave as one record.
     denial: Denial,
     target: [u8; PATH_MAX],

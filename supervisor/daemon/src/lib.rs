@@ -122,6 +122,7 @@ impl Enforcer {
             broker,
             audit: audit.into(),
             start,
+            padding: 0,
         };
         self.run
             .set(0, bytemuck::cast::<_, [u8; size_of::<Run>()]>(run), 0)

@@ -8,8 +8,8 @@ use miette::{
 use crate::Origin;
 use crate::text::{is_unsafe, printable};
 
-/// A line is quoted only if about this much of it lies on each side of the fault.
-const QUOTED: usize = 200;
+/// The fault is quoted only if the lines around it are no longer than this.
+const QUOTED: usize = 400;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{}{message}", .origin.as_ref().map_or(String::new(), |origin| format!("{origin}: ")))]
@@ -58,15 +58,14 @@ impl Error {
         let handler = GraphicalReportHandler::new_themed(theme).with_wrap_lines(false);
         let mut out = String::new();
         // Writing to a string cannot fail.
-        _ = handler.with_context_lines(0).render_report(&mut out, report.as_ref());
+        _ = handler.with_context_lines(1).render_report(&mut out, report.as_ref());
         out
     }
 }
 
 fn is_quotable(Origin { source, span }: &Origin) -> bool {
     let (before, after) = source.text.as_bytes().split_at(span.start.min(source.text.len()));
-    let in_line = |byte: &&u8| **byte != b'\n';
-    span.len() <= QUOTED
-        && before.iter().rev().take_while(in_line).count() <= QUOTED
-        && after.iter().take_while(in_line).count() <= 2 * QUOTED
+    let is_newline = |byte: &u8| *byte == b'\n';
+    let mut around = before.rsplit(is_newline).take(2).chain(after.split(is_newline).take(2));
+    span.len() <= QUOTED && around.all(|line| line.len() <= QUOTED)
 }

@@ -1,6 +1,6 @@
 //! The main thread while the command runs: signals, job control, and violations.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 
 use agent_run_policy::OnViolation;
 use agent_run_sandbox::{Channel, Command, Sandbox, Status};
@@ -73,17 +73,15 @@ impl Supervisor<'_> {
     /// Starts the command. When this returns, no process of the run is left.
     pub fn run(mut self) -> Result<Ending> {
         self.sandbox.send(&Command::Start);
-        let mut held = Vec::new();
-        let ending = self.tend(&mut held);
-        // In this order: a held call must not get to return, and the last output must not be lost.
+        let ending = self.tend();
+        // In this order, so that the last output is not lost.
         drop(self.sandbox);
-        drop(held);
         drop(self.terminal);
         ending
     }
 
-    fn tend(&mut self, held: &mut Vec<OwnedFd>) -> Result<Ending> {
-        let mut asked_to_stop = false;
+    fn tend(&mut self) -> Result<Ending> {
+        let (mut held, mut asked_to_stop) = (Vec::new(), false);
         loop {
             let ours = [self.sandbox.as_fd(), self.alarms.as_fd(), self.signals.fd.as_fd()];
             let mut watched: Vec<_> =
@@ -100,10 +98,11 @@ impl Supervisor<'_> {
                     Some((Alarm::Violation(what), call)) => {
                         held.extend(call);
                         if self.on_violation == OnViolation::Kill {
-                            return Ok(Ending::Killed);
+                            self.sandbox.send(&Command::Kill);
+                        } else {
+                            self.pause(&what);
+                            held.clear();
                         }
-                        self.pause(&what);
-                        held.clear();
                     }
                     _ => bail!("the run was ended, because its supervisor failed"),
                 }
@@ -115,6 +114,7 @@ impl Supervisor<'_> {
             }
             if !ready[0].is_empty() {
                 match self.sandbox.control.receive()? {
+                    Some((Status::Exited(_), _)) if !held.is_empty() => return Ok(Ending::Killed),
                     Some((Status::Exited(status), _)) => return Ok(Ending::Exited(status)),
                     Some((Status::Stopped(signal), _)) => self.command_stopped(
                         Signal::try_from(signal)?,

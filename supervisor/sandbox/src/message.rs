@@ -23,6 +23,8 @@ pub enum Command {
     /// Stop every process of the run.
     Pause,
     Resume,
+    /// Kill every process but PID 1. If that went first, the calls that it holds would return.
+    Kill,
 }
 
 /// From PID 1, about the run as a whole.

@@ -84,6 +84,7 @@ impl Reaper {
                 *paused = matches!(command, Command::Pause);
                 _ = kill(EVERYONE, if *paused { Signal::SIGSTOP } else { Signal::SIGCONT });
             }
+            Command::Kill => _ = kill(EVERYONE, Signal::SIGKILL),
             Command::Build | Command::Start => {}
         }
     }

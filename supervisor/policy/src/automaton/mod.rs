@@ -60,7 +60,8 @@ impl Builder {
     pub fn add(&mut self, glob: &PathGlob, workspace: &Path, list: List, entry: Entry) {
         let floats = glob.rest.first() == Some(&Part::Any)
             && (glob.prefix == workspace || glob.prefix.parent().is_none());
-        self.lanes[usize::from(floats)].add(glob, list, entry);
+        let lane = if floats { 1 + usize::from(entry.spares_scratch()) } else { 0 };
+        self.lanes[lane].add(glob, list, entry);
     }
 
     pub fn build(self) -> Result<Automaton, Error> {

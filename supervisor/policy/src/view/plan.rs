@@ -46,6 +46,16 @@ impl<'a> Planner<'a> {
         for (rule, place) in standing(rules, &[Key::Private, Key::Cache]) {
             planner.add_scratch(rule, place, &grants);
         }
+        // HOME may lie in another private directory, which would hide it from a grant of its parent.
+        let home = resolver.resolve(&context.home);
+        let around = grants
+            .iter()
+            .filter(|(_, it)| it.is_literal() && home.path.starts_with(&it.found.path));
+        if let Some(writable) = around.map(|(rule, _)| rule.key == Key::Write).max()
+            && matches!(planner.view.enclosing(&home.path), Some((at, Node::Empty { .. })) if *at != home.path)
+        {
+            planner.add_host(&home.path, home.kind, writable);
+        }
         for (rule, place) in grants {
             planner.add_grant(rule, place);
         }

@@ -139,6 +139,9 @@ impl Caller<'_> {
         if flags.contains(RenameFlags::NOREPLACE) && replaced.is_some() {
             return Err(Errno::EXIST);
         }
+        if kind(&moved) != FileType::Directory && from.name.as_bytes().ends_with(b"/") {
+            return Err(Errno::NOTDIR);
+        }
         let one_way = RenameFlags::NOREPLACE.contains(flags);
         if one_way && self.replace_control_file(&from, &moved, &to)? {
             return Ok(DONE);

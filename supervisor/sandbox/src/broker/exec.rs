@@ -74,6 +74,8 @@ impl Caller<'_> {
         let Some(change) = change else { return Ok(Reply::Sent) };
         match (change.code, change.status >> 8) {
             (libc::CLD_TRAPPED | libc::CLD_STOPPED, event) => {
+                // The kernel takes no request for a thread whose id an exec has changed, until it is waited for.
+                _ = sys::process::wait(Some(change.pid), libc::WSTOPPED | libc::WNOHANG);
                 if event == libc::PTRACE_EVENT_EXEC {
                     self.verify(change.pid, actor, outcome);
                 }

@@ -58,6 +58,9 @@ impl Caller<'_> {
         let (create, exclusive) =
             (flags.contains(OFlags::CREATE), flags.contains(OFlags::CREATE | OFlags::EXCL));
         let missed = |miss| self.missed(Action::Write, miss);
+        if create && at.path.as_os_str().as_bytes().ends_with(b"/") {
+            return Err(self.place(&at).map_or_else(missed, |_| Errno::ISDIR));
+        }
         // Each turn follows a dangling symlink, or has lost a race to make the file.
         for _ in 0..=MAX_LINKS {
             if !exclusive {

@@ -1,0 +1,189 @@
+//! The gateway. Tests that name a host which is not pinned run where there is no way out.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::UdpSocket;
+use std::sync::mpsc::channel;
+
+use libc::*;
+
+use crate::call;
+use crate::support::{Lab, Server, isolated};
+
+#[test]
+fn an_allowed_host_is_reached_by_name_with_no_proxy_variables() {
+    let (server, other) = (Server::saying("hello"), Server::saying("other"));
+    let (port, other_port) = (server.port, other.port);
+    let lab = Lab::with_policy(&format!(
+        "net.allow = ['api.test:{port}']\nnet.hosts = {{ 'api.test' = '127.0.0.1', 'other.test' = '127.0.0.1' }}"
+    ));
+    let raw = format!(
+        "import socket; s = socket.socket(socket.AF_INET6); s.connect(('::ffff:' + socket.gethostbyname('API.Test.'), {port}))"
+    );
+    let script = format!(
+        "env -i /usr/bin/curl -sS api.test:{port}; python3 -c \"{raw}\"; no curl -s api.test:{other_port}; no curl -s other.test:{port}"
+    );
+    assert_eq!(lab.works(&script), "hello");
+    assert_eq!((server.connections(), other.connections()), (2, 0));
+    lab.assert_denied(&[
+        ("connect", &format!("api.test:{other_port}"), "policy.toml:2"),
+        ("connect", "other.test", "policy.toml:2"),
+    ]);
+    let allowed = lab.events().into_iter().find(|it| it["action"] == "connect").unwrap();
+    assert_eq!(
+        (&allowed["target"], &allowed["program"], &allowed["verdict"]),
+        (&format!("api.test:{port}").into(), &"curl".into(), &"allow".into())
+    );
+}
+
+#[test]
+fn of_two_services_on_the_hosts_loopback_only_the_granted_one_answers() {
+    let (granted, other) = (Server::saying("hello"), Server::saying("other"));
+    let lab = Lab::new();
+    let script = format!(
+        "curl -sS localhost:{0} 127.0.0.1:{0}; curl -s localhost:{1}",
+        granted.port, other.port
+    );
+    let line = format!("net.allow = [\"localhost:{}\"]", other.port);
+    let ran = lab
+        .cli(&["--net", &format!("localhost:{}", granted.port), "--", "sh", "-c", &script])
+        .exits(7)
+        .says(&[&line]);
+    assert_eq!((ran.stdout.as_str(), other.connections()), ("hellohello", 0));
+    lab.assert_denied(&[("connect", &other.port.to_string(), "builtin/default.toml:")]);
+}
+
+#[test]
+fn a_refusal_upstream_is_a_refusal_inside() {
+    isolated(|| {
+        let lab = Lab::with_policy("net.allow = ['localhost:4000']");
+        let mut probe = lab.probe();
+        let socket = call!(probe, SYS_socket, AF_INET, SOCK_STREAM, 0);
+        assert_eq!(call!(probe, SYS_connect, socket, "i:127.0.0.1:4000", 16), -ECONNREFUSED);
+        let _listener = std::net::TcpListener::bind("127.0.0.1:4000").unwrap();
+        assert_eq!(call!(probe, SYS_connect, socket, "i:127.0.0.1:4000", 16), 0);
+        assert_eq!(call!(probe, SYS_connect, socket, "i:127.0.0.1:4000", 16), -EISCONN);
+    });
+}
+
+#[test]
+fn streams_pass_unbuffered_and_what_was_sent_last_arrives() {
+    let (sender, received) = channel();
+    let server = Server::raw(move |mut stream| {
+        let mut reader = BufReader::new(stream.try_clone()?);
+        for _ in 0..3 {
+            stream.write_all(b"?")?;
+            reader.read_line(&mut String::new())?;
+        }
+        _ = sender.send(reader.read_to_end(&mut Vec::new())?);
+        Ok(())
+    });
+    Lab::with_policy(&format!("net.allow = ['localhost:{}']", server.port)).python(&format!(
+        "
+import os, socket
+stream = socket.create_connection(('localhost', {}))
+for _ in range(3):
+    assert stream.recv(1) == b'?'
+    stream.send(b'!\\n')
+stream.sendall(bytes(5_000_000))
+os._exit(0)
+",
+        server.port
+    ));
+    assert_eq!(received.recv().unwrap(), 5_000_000);
+}
+
+#[test]
+fn a_denied_name_is_never_looked_up_and_an_allowed_one_must_resolve_to_a_granted_address() {
+    isolated(|| {
+        let (resolver, server) =
+            (UdpSocket::bind("127.0.0.1:53").unwrap(), Server::saying("hello"));
+        let (sender, queries) = channel();
+        std::thread::spawn(move || {
+            let mut packet = [0; 512];
+            while let Ok((len, client)) = resolver.recv_from(&mut packet) {
+                let mut answer = packet[..len].to_vec();
+                _ = sender.send(String::from_utf8_lossy(&answer).into_owned());
+                answer[2..4].copy_from_slice(&[0x81, 0x80]);
+                if answer.ends_with(&[0, 1, 0, 1]) {
+                    answer[7] = 1;
+                    answer.extend([0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 0, 0, 4, 127, 0, 0, 1]);
+                }
+                resolver.send_to(&answer, client).unwrap();
+            }
+        });
+        let port = server.port;
+        let lab = Lab::with_policy(&format!(
+            "net.allow = ['*.good.test:{port}']\nnet.deny = ['denied.good.test']"
+        ));
+        lab.works(&format!("for name in denied.good.test good.test notgood.test www.good.test; do no curl -s $name:{port}; done"));
+        lab.assert_denied(&[
+            ("connect", "denied.good.test", "policy.toml:3"),
+            ("connect", "www.good.test", "policy.toml:2"),
+        ]);
+        assert_eq!(server.connections(), 0);
+
+        let granted = lab.cli(&[
+            "--net",
+            &format!("localhost:{port}"),
+            "--",
+            "curl",
+            "-sS",
+            &format!("www.good.test:{port}"),
+        ]);
+        assert_eq!(granted.ok(), "hello");
+        let queries: Vec<_> = queries.try_iter().collect();
+        assert!(
+            !queries.is_empty() && queries.iter().all(|query| query.contains("www")),
+            "{queries:?}"
+        );
+    });
+}
+
+#[test]
+fn no_datagram_leaves_and_an_ungranted_address_is_refused_at_once() {
+    isolated(|| {
+        let lab = Lab::with_policy("net.allow = ['localhost:*', '192.0.2.1:4001']");
+        lab.host("busybox ip address add 192.0.2.1 dev lo");
+        let (datagrams, _streams) = (
+            UdpSocket::bind("0.0.0.0:4000").unwrap(),
+            std::net::TcpListener::bind("0.0.0.0:4001").unwrap(),
+        );
+        let mut probe = lab.probe();
+        let socket = call!(probe, SYS_socket, AF_INET, SOCK_DGRAM, 0);
+        for address in ["i:127.0.0.1:4000", "i:192.0.2.1:4000"] {
+            call!(probe, SYS_sendto, socket, "s:x", 1, 0, address, 16);
+        }
+        for (kind, protocol) in
+            [(SOCK_DGRAM, IPPROTO_ICMP), (SOCK_RAW, IPPROTO_ICMP), (SOCK_STREAM, IPPROTO_SCTP)]
+        {
+            assert!(call!(probe, SYS_socket, AF_INET, kind, protocol) < 0);
+        }
+        let socket = call!(probe, SYS_socket, AF_INET, SOCK_STREAM, 0);
+        assert_eq!(call!(probe, SYS_connect, socket, "i:192.0.2.1:4002", 16), -EACCES);
+        assert_eq!(call!(probe, SYS_connect, socket, "i:192.0.2.1:4001", 16), 0);
+        datagrams.set_nonblocking(true).unwrap();
+        assert!(datagrams.recv(&mut [0]).is_err());
+    });
+}
+
+#[test]
+fn names_resolve_whatever_has_become_of_resolv_conf() {
+    isolated(|| {
+        let server = Server::saying("hello");
+        let lab = Lab::with_policy(&format!(
+            "net.allow = ['api.test:{}']\nnet.hosts = {{ 'api.test' = '127.0.0.1' }}",
+            server.port
+        ));
+        lab.write("../stub", "nameserver 127.0.0.53");
+        for change in
+            ["ln -s ~/stub /etc/resolv.conf", "ln -s /run/nowhere /etc/resolv.conf", "true"]
+        {
+            lab.host(&format!("rm /etc/resolv.conf; {change}"));
+            assert_eq!(
+                lab.works(&format!("curl -sS api.test:{}", server.port)),
+                "hello",
+                "{change}"
+            );
+        }
+    });
+}
