@@ -8,8 +8,8 @@ use anyhow::Result;
 
 use crate::shell::{Checked, NOBODY, cargo_builds, command, compile_c, is_root};
 
-/// The tests that need the toolchains and agents that the invoking user has installed.
-pub const NEEDS_TOOLCHAINS: &str = "installed::";
+/// Leaves out the tests that need what the invoking user has installed for themselves.
+const SHARED_ONLY: [&str; 4] = ["--skip", "installed::agent", "--skip", "installed::packages"];
 
 pub fn pack(directory: &Path) -> Result<()> {
     fs::create_dir_all(directory)?;
@@ -29,7 +29,7 @@ pub fn test_on_host(arguments: &[String]) -> Result<()> {
         true => format!("setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups env"),
         false => "sudo env".into(),
     };
-    for (user, skipped) in [("env", &[][..]), (&other, &["--skip", NEEDS_TOOLCHAINS])] {
+    for (user, skipped) in [("env", &[][..]), (&other, &SHARED_ONLY)] {
         println!("end-to-end tests, under `{user}`");
         let mut suite = command(user);
         suite

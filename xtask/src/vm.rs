@@ -7,9 +7,8 @@ use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::bundle::{self, NEEDS_TOOLCHAINS};
-use crate::initramfs;
 use crate::shell::{Checked, command};
+use crate::{bundle, initramfs};
 
 const DIRECTORY: &str = "target/vm";
 const VERDICT: &str = "agent-run-vm: exit ";
@@ -35,10 +34,8 @@ pub fn test(options: &Options) -> Result<()> {
     bundle::pack(&overlay.join("bundle"))?;
     fs::copy("tests/vm/init", overlay.join("init"))?;
     fs::set_permissions(overlay.join("init"), Permissions::from_mode(0o755))?;
-    let suite = format!(
-        "exec e2e --include-ignored --skip {NEEDS_TOOLCHAINS} {}",
-        options.arguments.join(" ")
-    );
+    let suite =
+        format!("exec e2e --include-ignored --skip installed:: {}", options.arguments.join(" "));
     fs::write(overlay.join("job"), options.shell.as_ref().unwrap_or(&suite))?;
     let archive = directory.join("initramfs.cpio");
     initramfs::build(&overlay, &archive)?;

@@ -2,10 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use crate::support::{Lab, Ran};
+use crate::support::{Lab, Ran, is_root};
 
-/// What a run takes away, by the tests that need it. `docs/compatibility.md` lists these kinds.
-const NEEDS_PRIVILEGE: &[&str] = &[];
+/// The tests that use a privilege of root's which a run takes away. `docs/compatibility.md` lists
+/// these kinds. For any other user there is no exception.
+const NEEDS_PRIVILEGE: [&[&str]; 4] = [
+    // Giving a file away.
+    &["test_chown", "test_fchown", "test_lchown", "test_chown_with_root"],
+    // Changing groups.
+    &["test_initgroups", "test_setgroups"],
+    // Setting `trusted.*` attributes, without which these skip themselves.
+    &["test_copy2_xattr", "test_copyxattr", "test_copyxattr_symlinks"],
+    // Overriding permissions, with which these skip themselves.
+    &["test_on_error", "test_non_matching_mode", "test_read_only_directory"],
+];
 
 /// Each test's name and outcome.
 fn outcomes(ran: &Ran) -> BTreeMap<&str, &str> {
@@ -26,7 +36,8 @@ fn compare(module: &str) {
     });
     let (expected, got) = (outcomes(&bare), outcomes(&confined));
     assert!(expected.values().filter(|outcome| **outcome == "ok").count() > 30, "{bare:?}");
-    let excused = |name: &str| NEEDS_PRIVILEGE.iter().any(|it| name.ends_with(it));
+    let excused =
+        |name: &str| is_root() && NEEDS_PRIVILEGE.concat().iter().any(|it| name.ends_with(it));
     let differing: Vec<_> = expected
         .iter()
         .filter(|(name, outcome)| got.get(*name) != Some(outcome) && !excused(name))
