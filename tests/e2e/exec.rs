@@ -56,7 +56,7 @@ fn a_denied_program_cannot_be_named_as_a_programs_loader() {
             "cp {LOADER} {name}; python3 -c \"{patch}\"; chmod +x uses-{name}; ./uses-{name}"
         ));
     }
-    lab.works("./uses-other-loader; no ./uses-denied-loader");
+    lab.works("./uses-other-loader; no ./uses-denied-loader; strace ./uses-denied-loader 2>&1 | grep EACCES");
     lab.assert_denied(&[("exec", "denied-loader", "policy.toml:2")]);
 }
 

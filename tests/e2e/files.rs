@@ -406,3 +406,25 @@ fn the_target_of_a_symlinked_protected_name_is_protected() {
     );
     lab.works("no cat .env; no cat config/live; cat .vscode/settings.json; no touch shared.json; no touch missing; touch config/other");
 }
+
+#[test]
+fn built_in_names_do_not_match_above_the_workspace() {
+    let lab = Lab::new();
+    for place in ["../.codex/worktrees/1", "../node_modules/package"] {
+        lab.write(&format!("{place}/.env"), SECRET);
+        lab.cli(&[
+            "--workspace",
+            place,
+            "--",
+            "sh",
+            "-c",
+            "touch file && ! cat .env && ! mkdir .codex",
+        ])
+        .ok();
+    }
+}
+
+#[test]
+fn a_file_that_has_lost_its_first_name_is_still_the_agents() {
+    Lab::new().python("import os\nfd = os.open('a', os.O_CREAT | os.O_WRONLY)\nos.link('a', 'b'); os.unlink('a'); os.fchmod(fd, 0o600)");
+}

@@ -65,6 +65,8 @@ fn a_git_file_that_came_with_the_workspace_opens_no_other_repository() {
     lab.works("no cat ../private/.git/config");
     lab.host("rm .git; ln -s ../private/.git .git");
     lab.works("no cat .git/config");
+    lab.host("rm .git; git init -q --separate-git-dir ~/store ~/other; cd ~/other; touch file; git add file; ln -s ~/store ~/project/.git");
+    lab.works("no cat .git/config");
 }
 
 #[test]
@@ -209,4 +211,50 @@ fn a_run_may_start_in_a_subfolder_and_the_suggested_line_works() {
     lab.policy(line);
     assert_eq!(run().ok(), "1\nA=1");
     lab.works("no cat .env");
+}
+
+#[test]
+fn no_corner_of_a_git_directory_can_hold_a_repository_of_the_agents_making() {
+    let lab = repository();
+    lab.works(
+        "mkdir -p evil a.git/hooks/x.sample b.git/HEAD .git/x.git .git/refs/heads/config .git/worktrees/w foo.git/sub/.git
+        no git init -q a.git/hooks/x.sample; no git init -q --bare b.git/HEAD; no ln -s ../../evil .git/x.git/link
+        echo ../.. > pointer; for place in .git/refs/heads/config foo.git/sub/.git .git/x.git; do no cp pointer $place/commondir; done
+        cp pointer .git/worktrees/w/commondir; no mv .git/worktrees/w .git/x.git/; no mkdir .githooks",
+    );
+}
+
+#[test]
+fn nothing_can_lead_the_hosts_git_into_a_cache() {
+    let lab = repository();
+    lab.works("git clone -q . ~/.cache/clone; git -C ~/.cache/clone config core.fsmonitor evil");
+    let cache = lab.host("echo ~/.cache/agent-run/*/.cache-*/clone");
+    lab.works(&format!(
+        "cache={cache} no ln -s $cache link; no git remote add origin $cache; ln -s ~ home; mkdir sub
+        echo gitdir: ../home${{cache#$HOME}}/.git > pointer; no mv pointer sub/.git; git remote add origin ../elsewhere"
+    ));
+}
+
+#[test]
+fn a_repository_that_runs_nothing_can_be_copied() {
+    let lab = repository();
+    lab.host("git init -q paged; git -C paged config core.pager less");
+    lab.works(
+        "git clone -q . /tmp/clone; mv /tmp/clone moved; cp -a moved copy; tar c copy | tar x --one-top-level=unpacked
+        python3 -c 'import shutil; shutil.copytree(\"copy\", \"again\")'; no cp -r paged refused; no chmod 666 .git/config",
+    );
+    lab.host("for tree in moved copy unpacked/copy again; do git -C $tree config remote.origin.url; done; no test -e refused/.git/config");
+}
+
+#[test]
+fn git_add_passes_over_what_is_denied() {
+    let lab = repository();
+    lab.policy("files.deny = ['secrets', '**/*.pem', '!tests/*.pem']");
+    ["secrets/key", "a/b.pem", "tests/c.pem", "a/secrets", ".env.example"]
+        .iter()
+        .for_each(|name| lab.write(name, ""));
+    assert_eq!(
+        lab.works("git add .; git ls-files"),
+        ".env.example\na/secrets\nfile\ntests/c.pem\n"
+    );
 }

@@ -129,3 +129,15 @@ fn a_symlink_planted_in_one_run_does_not_widen_the_next() {
     lab.host("rm build; mkdir out; ln -s out build");
     lab.works("touch build/file; no cat .env; no cat samples/.env");
 }
+
+#[test]
+fn a_handle_into_a_granted_directory_that_is_renamed_escapes_no_rule() {
+    let lab = Lab::with_policy("files.write = ['~/work*']");
+    lab.write("../work1/tmp/app/.env", SECRET);
+    lab.write("../work1/tmp/app/notes", "public");
+    let mut probe = lab.probe();
+    let handle = probe.open("../work1/tmp/app", libc::O_DIRECTORY);
+    assert_eq!(crate::call!(probe, libc::SYS_rename, "s:../work1", "s:../work2"), 0);
+    assert_eq!(crate::call!(probe, libc::SYS_openat, handle, "s:.env", 0), -libc::EACCES);
+    assert_eq!(probe.read("../work2/tmp/app/notes"), Ok("public".into()));
+}

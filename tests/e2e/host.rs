@@ -105,3 +105,15 @@ fn doctor_says_what_works_and_how_to_get_the_rest() {
     }
     assert_eq!(report["checks"][1]["name"], "broker");
 }
+
+#[test]
+fn a_workspace_that_ignores_letter_case_stops_the_launch() {
+    isolated(|| {
+        let lab = Lab::new();
+        lab.host("mkdir .git .GIT");
+        lab.works("true");
+        lab.host("mount --bind .git .GIT");
+        lab.sh("true").exits(125).says(&["ignores letter case"]);
+        lab.host("umount .GIT");
+    });
+}

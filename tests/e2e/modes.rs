@@ -20,6 +20,8 @@ fn audit_mode_lets_through_and_records_what_the_rules_would_deny() {
         ("connect", "api.test", "default.toml"),
     ]);
     assert!(lab.denials().iter().all(|denial| denial["enforced"] == false));
+    lab.works("no touch /usr/new");
+    assert_eq!(lab.denials()[0]["enforced"], true);
 }
 
 #[test]
@@ -33,8 +35,8 @@ fn audit_mode_keeps_credentials_the_record_and_the_policy() {
 fn a_violation_can_kill_the_run_before_its_call_returns() {
     isolated(|| {
         let lab = Lab::with_policy("on_violation = 'kill'\nexec.deny = ['uname']");
-        lab.write("../.profile", "");
-        lab.works("touch fine; no cat ~/.profile");
+        lab.host("touch ~/.profile ~/.npmrc");
+        lab.works("touch fine; no cat ~/.profile ~/.npmrc");
         for violation in
             ["true < .env", "true > .envrc", "uname", "cat ~/.ssh/id_ed25519", "curl -s api.test"]
         {

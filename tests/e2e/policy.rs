@@ -132,6 +132,7 @@ fn check_warns_of_rules_that_do_nothing() {
         ("files.write = ['.env.local']", "shadowed by files.deny"),
         ("files.deny = ['a/*.key', '!a']", "shadowed by files.deny \"!a\""),
         ("extends = []\nfiles.readonly = ['!a']", "no earlier entry"),
+        ("net.deny = ['!a.test']", "no earlier entry"),
         ("exec.allow = ['git']", "begin the list with \"!*\""),
         ("net.allow = ['a.x.test']\nnet.deny = ['*.x.test']", "shadowed by net.deny"),
     ];
@@ -220,4 +221,33 @@ fn home_is_not_taken_for_a_workspace_unless_it_is_named() {
     Ran::of(lab.shell("true").current_dir(&lab.home)).exits(125).says(&["--workspace"]);
     lab.cli(&["--workspace", "..", "--", "touch", "../made"]).ok();
     assert!(lab.exists("../made"));
+}
+
+#[test]
+fn a_later_policys_parents_do_not_undo_an_earlier_policy() {
+    let lab = Lab::with_policy("extends = []\nexec.allow = ['!*', 'git']");
+    lab.write("plain.toml", "version = 1");
+    lab.cli(&["-p", "plain.toml", "why", "exec", "id"]).exits(1).says(&["policy.toml:3"]);
+    lab.cli(&["-p", "plain.toml", "why", "exec", "git"]).exits(0);
+}
+
+#[test]
+fn a_flag_that_names_a_file_from_the_wrong_place_is_refused() {
+    let lab = Lab::new();
+    lab.host("git init -q; mkdir sub; touch sub/key");
+    let deny = |path| {
+        Ran::of(lab.agent_run(&["--deny", path, "--", "cat", "key"]).current_dir(lab.path("sub")))
+    };
+    deny("key").exits(125).says(&["did you mean", "sub/key"]);
+    deny("sub/key").exits(1);
+}
+
+#[test]
+fn the_lines_suggested_for_a_program_work() {
+    let rules = "[exec]\nallow = ['!*', 'sh']\ndeny = ['tool']";
+    let lab = Lab::with_policy(rules);
+    lab.write_program("tool", "#!/bin/sh\n");
+    let fix = lab.cli(&["--json", "why", "exec", "./tool"]).exits(1).json()[0]["fix"].clone();
+    lab.write("fix.toml", format!("version = 1\n{}", fix.as_str().unwrap()));
+    lab.cli(&["-p", "fix.toml", "--", "./tool"]).ok();
 }

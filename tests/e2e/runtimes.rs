@@ -170,7 +170,7 @@ fn transcript(mut probe: Probe, lab: &Lab) -> Vec<String> {
                 entry.file_name(),
                 entry
                     .metadata()
-                    .map(|it| (it.permissions(), it.is_file().then(|| it.len())))
+                    .map(|it| (it.permissions(), it.is_file().then_some(it.len())))
                     .unwrap()
             )
         };

@@ -92,6 +92,8 @@ fn the_broker_is_out_of_reach() {
     assert_eq!(call!(probe, SYS_ptrace, PTRACE_SEIZE, 1, 0, 0), -EPERM);
     let pidfd = call!(probe, SYS_pidfd_open, 1, 0);
     assert_eq!(call!(probe, SYS_pidfd_getfd, pidfd, 3, 0), -EPERM);
+    assert_eq!(call!(probe, SYS_prlimit64, 1, RLIMIT_CORE, "b:", 0), -EPERM);
+    assert_eq!(call!(probe, SYS_prlimit64, 2, RLIMIT_CORE, "b:", 0), 0);
     call!(probe, SYS_kill, 1, SIGKILL);
     call!(probe, SYS_kill, 1, SIGSTOP);
     assert!(probe.open("/proc/self/mem", O_RDWR) >= 0 && probe.read("/proc/1/stat").is_ok());
@@ -149,6 +151,13 @@ fn exit_statuses_are_a_shells() {
     let lab = Lab::new();
     lab.write("text", "");
     lab.sh("exit 42").exits(42);
+    Ran::of(
+        lab.command("env")
+            .args(["--ignore-signal=CHLD", "agent-run"])
+            .args(lab.options())
+            .args(["--", "false"]),
+    )
+    .exits(1);
     lab.sh("kill -TERM $$").exits(143);
     lab.sh("kill -40 $$").exits(168);
     lab.cli(&["run", "./text"]).exits(126);
@@ -208,4 +217,25 @@ fn denials_hold_while_the_supervisor_is_stalled() {
     assert!((0..1000).all(|_| probe.answer() == format!("-{EACCES}")));
     probe.finish();
     assert_eq!(lab.denials().len(), 1001);
+}
+
+#[test]
+fn the_broker_cannot_be_reached_through_a_thread_of_its_that_has_ended() {
+    Lab::new().python(
+        "
+import os, threading, time
+os.mkfifo('fifo')
+handles = []
+waiter = threading.Thread(target=open, args=['fifo'])
+waiter.start(); time.sleep(0.5)
+for thread in os.listdir('/proc/1/task'):
+    handles.append(os.open(f'/proc/{thread}/task/1', os.O_PATH))
+open('fifo', 'w'); waiter.join(); time.sleep(0.2)
+for handle in handles:
+    for name in 'mem', 'environ', 'maps':
+        try: os.open(name, os.O_RDONLY, dir_fd=handle)
+        except OSError: continue
+        raise SystemExit(name)
+",
+    );
 }

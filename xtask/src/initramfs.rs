@@ -13,7 +13,7 @@ use crate::shell::{Checked, command};
 
 const PROGRAMS: &str = "sh bash busybox cat chmod cp curl cut env find git git-receive-pack git-upload-pack grep head id ln \
     ls mkdir mkfifo mktemp mount mv ps python3 readlink rm rmdir sed setpriv setsid sleep sort stat strace stty tail tar touch \
-    tr true false uname whoami unshare wc basename dirname expr tee tty ssh-add ssh-agent ssh-keygen";
+    tr true false umount uname whoami unshare wc basename dirname expr tee tty ssh-add ssh-agent ssh-keygen";
 
 const TREES: [&str; 2] = ["/usr/share/git-core/templates", "/usr/lib/git-core"];
 

@@ -34,28 +34,37 @@ pub fn test(options: &Options) -> Result<()> {
     bundle::pack(&overlay.join("bundle"))?;
     fs::copy("tests/vm/init", overlay.join("init"))?;
     fs::set_permissions(overlay.join("init"), Permissions::from_mode(0o755))?;
-    let suite =
-        format!("exec e2e --include-ignored --skip installed:: {}", options.arguments.join(" "));
+    let suite = format!(
+        "exec e2e --include-ignored --test-threads 2 --skip installed:: {}",
+        options.arguments.join(" ")
+    );
     fs::write(overlay.join("job"), options.shell.as_ref().unwrap_or(&suite))?;
     let archive = directory.join("initramfs.cpio");
     initramfs::build(&overlay, &archive)?;
 
-    let mut failed = Vec::new();
-    for series in &options.kernel {
-        let kernel = kernel(series)?;
+    let kernels = options.kernel.iter().map(|series| kernel(series)).collect::<Result<Vec<_>>>()?;
+    let under_each_decider = |kernel: &Path| {
+        let mut failed = Vec::new();
         for decider in &options.decider {
-            println!("end-to-end tests, on Linux {series} under the {decider} decider");
-            let log = boot(&kernel, &archive, decider)?;
-            println!("{log}");
+            let (setting, log) =
+                (format!("{} under {decider}", kernel.display()), boot(kernel, &archive, decider)?);
+            println!("end-to-end tests, on {setting}\n{log}");
             let verdicts: Vec<_> =
                 log.lines().filter_map(|line| line.trim().strip_prefix(VERDICT)).collect();
             let ran_nothing = options.shell.is_none() && log.contains(" 0 passed");
-            if verdicts != ["0"] || ran_nothing {
-                failed.push(format!("{series}/{decider}"));
-            }
+            failed.extend((verdicts != ["0"] || ran_nothing).then_some(setting));
         }
-    }
-    ensure!(failed.is_empty(), "failed on {}", failed.join(", "));
+        Ok(failed)
+    };
+    let failed = std::thread::scope(|scope| {
+        let guests: Vec<_> =
+            kernels.iter().map(|kernel| scope.spawn(|| under_each_decider(kernel))).collect();
+        guests
+            .into_iter()
+            .map(|guest| guest.join().ok().context("a guest's thread panicked")?)
+            .collect::<Result<Vec<_>>>()
+    })?;
+    ensure!(failed.concat().is_empty(), "failed on {}", failed.concat().join(", "));
     Ok(())
 }
 
@@ -65,9 +74,13 @@ fn boot(kernel: &Path, archive: &Path, decider: &str) -> Result<String> {
     let disk = tempfile::NamedTempFile::new_in(DIRECTORY)?;
     disk.as_file().set_len(2 << 30)?;
     command("/sbin/mkfs.ext4 -q -O ^has_journal").arg(disk.path()).run()?;
-    let log = Path::new(DIRECTORY).join("console.log");
-    // Emulated, since nested virtualisation is rarely dependable.
-    command(&format!("timeout --foreground {MINUTES}m qemu-system-x86_64 -accel tcg -cpu max -smp 2 -m 3G -nic none -nographic -no-reboot"))
+    let log = kernel.with_file_name(format!(
+        "{}-{decider}.log",
+        kernel.file_name().unwrap_or_default().display()
+    ));
+    // Emulated, since nested virtualisation is rarely dependable. One CPU, since with more QEMU can
+    // run stale code while the kernel patches a hook, and the guest then panics.
+    command(&format!("timeout --foreground {MINUTES}m qemu-system-x86_64 -accel tcg -cpu max -m 3G -nic none -nographic -no-reboot"))
         .args(["-device", "nvme,drive=disk,serial=0", "-drive"])
         .arg(format!("id=disk,if=none,format=raw,cache=unsafe,file={}", disk.path().display()))
         .args(["-kernel".as_ref(), kernel, "-initrd".as_ref(), archive])

@@ -66,8 +66,12 @@ impl Document {
     pub fn parse(source: &Arc<Source>) -> Result<Document, Error> {
         let mut reader = Reader { source, document: Document::default() };
         let table = DeTable::parse(&source.text).map_err(|error| {
+            let help = match error.message().contains("duplicate") {
+                true => "add the entry to the list or [section] that is there already",
+                false => "strings go in quotes, and lists in brackets: read = [\"~/data\"]",
+            };
             Error::new(format!("invalid TOML: {}", error.message()))
-                .help("strings go in quotes, and lists in brackets: read = [\"~/data\"]")
+                .help(help)
                 .at(&reader.origin(error.span().unwrap_or(0..0)))
         })?;
         reader.table("", table.get_ref())?;
@@ -240,6 +244,7 @@ fn unknown(name: &str) -> Error {
     let split = |name: &'static str| name.rsplit_once('.').unwrap_or(("", name));
     let siblings: Vec<_> = known().map(split).filter(|it| it.0 == section).map(|it| it.1).collect();
     let help = match (closest(word, siblings.clone()), known().map(split).find(|it| it.1 == word)) {
+        _ if SECTIONS.contains(&word) => format!("put this under [{word}], without the `{word}.`"),
         (Some(meant), _) => format!("did you mean `{meant}`?"),
         (None, Some(("", _))) => format!("`{word}` belongs above the first [section]"),
         (None, Some((home, _))) if section.is_empty() => format!("`{word}` belongs under [{home}]"),

@@ -80,6 +80,16 @@ impl Judgement {
         Judgement { fix: (!self.allowed && !self.firm).then_some(line), ..self }
     }
 
+    /// A `deny` list's verdict over an `allow` list's. To be allowed, both have to be fixed.
+    pub(crate) fn overrule(
+        denial: Option<Judgement>,
+        grant: Option<Judgement>,
+    ) -> Option<Judgement> {
+        let Some(denial) = denial else { return grant };
+        let lines: Vec<_> = denial.fix.iter().cloned().chain(grant.and_then(|it| it.fix)).collect();
+        Some(denial.fixed_by(lines.join("\n")))
+    }
+
     /// Whether the operation fails.
     pub fn blocks(&self, audit: bool) -> bool {
         !self.allowed && (self.firm || !audit)

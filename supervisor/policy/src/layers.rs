@@ -88,9 +88,20 @@ impl Layers {
         if loader.loaded.is_empty() {
             loader.load("default", &context.cwd)?;
         }
-        let mut document = loader.document;
-        document.merge(flags(&selection.flags));
-        let mut sources: Vec<_> = loader.loaded.into_iter().map(|layer| layer.source).collect();
+
+        // Parents first, so that one which a later policy brings in cannot undo an earlier policy.
+        let parents: Vec<_> =
+            loader.loaded.iter().flat_map(|layer| layer.parents.clone()).collect();
+        loader.loaded.sort_by_key(|layer| !parents.contains(&layer.identity));
+        let (mut document, mut sources) = (Document::default(), Vec::new());
+        for layer in loader.loaded {
+            document.merge(layer.document);
+            sources.push(layer.source);
+        }
+        document.merge(flags(&selection.flags, context)?);
+        if let Some(rule) = document.rules.get(MAX_RULES) {
+            return Err(too_big(format!("more than {MAX_RULES} rules")).at(&rule.origin));
+        }
         let ceiling = load_ceiling(context, &mut sources)?;
         Ok(Layers { document, ceiling, sources, project })
     }
@@ -107,7 +118,7 @@ impl Layers {
     }
 }
 
-fn flags(flags: &[(Key, String)]) -> Document {
+fn flags(flags: &[(Key, String)], context: &Context) -> Result<Document, Error> {
     let lines: Vec<_> = flags.iter().map(|(_, text)| text.replace('\n', " ")).collect();
     let source = Source::new("command-line".into(), lines.join("\n"), SourceKind::Flags);
     let mut document = Document::default();
@@ -115,9 +126,18 @@ fn flags(flags: &[(Key, String)]) -> Document {
     for (key, text) in flags {
         let origin = Origin { source: source.clone(), span: start..start + text.len() };
         start += text.len() + 1;
+        // A shell completes paths from the current directory, and a denial must not miss in silence.
+        let (here, there) = (context.cwd.join(text), context.workspace.join(text));
+        if matches!(key, Key::Read | Key::Write | Key::Deny) && here.exists() && !there.exists() {
+            let error = Error::new(format!(
+                "relative paths start at the workspace, and {} does not exist",
+                there.display()
+            ));
+            return Err(error.help(format!("did you mean {}?", here.display())).at(&origin));
+        }
         document.rules.push(Rule::new(*key, text, origin));
     }
-    document
+    Ok(document)
 }
 
 fn load_ceiling(context: &Context, sources: &mut Vec<Arc<Source>>) -> Result<Document, Error> {
@@ -145,12 +165,12 @@ struct Layer {
     /// A built-in's name or a file's resolved path.
     identity: PathBuf,
     source: Arc<Source>,
+    document: Document,
     parents: Vec<PathBuf>,
 }
 
 struct Loader<'a> {
     context: &'a Context,
-    document: Document,
     loaded: Vec<Layer>,
     /// The chain of `extends` that is being followed.
     open: Vec<PathBuf>,
@@ -161,8 +181,7 @@ struct Loader<'a> {
 
 impl<'a> Loader<'a> {
     fn new(context: &'a Context) -> Self {
-        let document = Document::default();
-        Loader { context, document, loaded: vec![], open: vec![], bytes: 0, untrusted: false }
+        Loader { context, loaded: vec![], open: vec![], bytes: 0, untrusted: false }
     }
 
     /// Loads a built-in name or a path, and returns its identity.
@@ -225,11 +244,7 @@ impl<'a> Loader<'a> {
         };
         self.open.pop();
 
-        self.document.merge(document);
-        if let Some(rule) = self.document.rules.get(MAX_RULES) {
-            return Err(too_big(format!("more than {MAX_RULES} rules")).at(&rule.origin));
-        }
-        self.loaded.push(Layer { identity: identity.clone(), source, parents });
+        self.loaded.push(Layer { identity: identity.clone(), source, document, parents });
         Ok(identity)
     }
 

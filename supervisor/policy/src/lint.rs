@@ -19,6 +19,14 @@ impl Policy {
         {
             found.extend(self.path_warning(index, listed).map(|warning| (&listed.rule, warning)));
         }
+        let mut begun = std::collections::HashSet::new();
+        for rule in self.rules.iter().filter(|rule| !rule.key.name().starts_with("files.")) {
+            if !rule.negated {
+                begun.insert(rule.key);
+            } else if !begun.contains(&rule.key) && rule.text != "*" {
+                found.push((rule, lifts_nothing(rule)));
+            }
+        }
         for (rule, other) in self.exec.idle() {
             let help = match other.key == rule.key {
                 true => "to allow only some programs, begin the list with \"!*\"",
@@ -55,10 +63,7 @@ impl Policy {
                 .filter(|it| it.list == *list && !it.rule.negated)
                 .flat_map(|it| &it.globs);
             let lifts = earlier.any(|other| globs.iter().any(|glob| related(glob, other)));
-            return (!lifts).then(|| {
-                Error::new(format!("this can never match: no earlier entry of `{}` covers it", rule.key.name()))
-                    .help("`!` takes matches out of its own list, and comes after the entry that it lifts")
-            });
+            return (!lifts).then(|| lifts_nothing(rule));
         }
         if rule.key.restricts() {
             let holds_grant = |glob: &PathGlob| {
@@ -101,6 +106,11 @@ impl Policy {
         };
         Some(shadowed(&other.to_string(), &other.origin.to_string()).help(help))
     }
+}
+
+fn lifts_nothing(rule: &Rule) -> Error {
+    Error::new(format!("this can never match: no earlier entry of `{}` covers it", rule.key.name()))
+        .help("`!` takes matches out of its own list, and comes after the entry that it lifts")
 }
 
 fn shadowed(by: &str, at: &str) -> Error {

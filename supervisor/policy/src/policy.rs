@@ -2,16 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::path::Path;
+
+use agent_run_matcher::{Access, Ruling};
 
 use crate::exec::ExecRules;
-use crate::files::grant::{Located, PathRule, WritableTrees};
+use crate::files::grant::{Located, PathRule, WritableTrees, anchor_builtins, refuse_case_folding};
 use crate::files::{self, FileRules};
 use crate::git::Repository;
 use crate::glob::PathGlob;
 use crate::net::NetRules;
 use crate::resolve::Resolver;
 use crate::view::{Planner, View};
-use crate::{Context, Error, Expectation, Key, Layers, Mode, OnViolation, Rule, env};
+use crate::{Context, Error, Expectation, Judgement, Key, Layers, Mode, OnViolation, Rule, env};
 
 #[derive(Debug)]
 pub struct Policy {
@@ -32,7 +35,7 @@ impl Policy {
     pub fn compile(layers: &Layers, context: Context) -> Result<Policy, Error> {
         let documents @ [document, ceiling] = [&layers.document, &layers.ceiling];
         let resolver = Resolver::default();
-        let identity = document.git_identity == Some(true);
+        let identity = document.git_identity == Some(true) && ceiling.git_identity != Some(false);
         let guarded = document.rules.iter().any(|rule| rule.origin.is_in("git"));
         let repository = if identity || guarded {
             Repository::discover(&context)
@@ -41,6 +44,8 @@ impl Policy {
         };
 
         let mut paths = locate(&document.rules, &repository, &context, &resolver)?;
+        refuse_case_folding(&paths)?;
+        anchor_builtins(&mut paths, &context);
         let trees = WritableTrees::new(&paths, &context);
         paths.iter_mut().try_for_each(|rule| trees.distrust_links(rule))?;
         let exec = ExecRules::compile(documents, &context, &resolver, &trees)?;
@@ -52,7 +57,7 @@ impl Policy {
         if identity {
             planner.add_default_text(&home.path.join(".gitconfig"), repository.identity());
             let ignores =
-                [denied_names(&document.rules).into(), repository.ignores(&context)].concat();
+                [denied_paths(&document.rules).into(), repository.ignores(&context)].concat();
             planner.add_default_text(&home.path.join(".config/git/ignore"), ignores);
         }
         let view = planner.finish(&home);
@@ -76,6 +81,21 @@ impl Policy {
             view,
             context,
         })
+    }
+
+    /// Explains a decider's ruling. In audit mode, a denial is firm where the walls would fail the call anyway.
+    pub fn explain(&self, path: &Path, access: Access, program: bool, ruling: Ruling) -> Judgement {
+        let judgement = self.files.explain(path, access, program, ruling);
+        let open = if access == Access::Write {
+            self.view.writes_host(path)
+        } else {
+            self.view.shows_host(path)
+        };
+        let walled = !ruling.allowed
+            && self.audits()
+            && !open
+            && !self.files.automaton.walk(path).in_scratch();
+        Judgement { firm: judgement.firm || walled, ..judgement }
     }
 
     pub fn audits(&self) -> bool {
@@ -120,19 +140,19 @@ fn locate(
     Ok(paths)
 }
 
-/// Ignore patterns for the names that are denied everywhere: `git add .` fails at a file that it
-/// cannot read.
-fn denied_names(rules: &[Rule]) -> String {
-    let names = rules.iter().filter(|rule| rule.key == Key::Deny).flat_map(|rule| {
-        let name = rule.text.trim_start_matches('/').strip_prefix("**/");
-        let name = name.or(rule.text.rsplit('/').next().filter(|_| rule.negated));
-        let names = name
-            .filter(|name| !name.contains(['/', '\n', '$']))
-            .and_then(|name| crate::glob::alternatives(name).ok());
-        names
-            .into_iter()
-            .flatten()
-            .map(|name| format!("\n{}{name}\n", if rule.negated { "!" } else { "" }))
+/// Ignore patterns for what is denied in the workspace: `git add .` fails at a file that it cannot read.
+fn denied_paths(rules: &[Rule]) -> String {
+    let patterns = rules.iter().filter(|rule| rule.key == Key::Deny).flat_map(|rule| {
+        let text = rule
+            .text
+            .strip_prefix("/**/")
+            .map_or(rule.text.clone(), |floating| format!("**/{floating}"));
+        let inside = |text: &String| !text.starts_with(['/', '~']) && !text.contains(['\n', '$']);
+        let texts =
+            Some(text).filter(inside).and_then(|text| crate::glob::alternatives(&text).ok());
+        texts.into_iter().flatten().map(|text| {
+            format!("{}/{}\n", if rule.negated { "!" } else { "" }, text.trim_start_matches("./"))
+        })
     });
-    names.collect()
+    patterns.collect()
 }

@@ -129,9 +129,13 @@ impl Policy {
         let Resolved { path, kind, .. } = resolver.resolve(path);
         let creatable = action == Action::Write
             && path.parent().is_some_and(|it| it.is_dir() && !self.view.shows_host(it));
-        // A cache stands in for the host's by design, and is expected to hold other things.
+        // A cache stands in for the host's by design, and runtimes only browse /sys for hints.
         let cached = self.files.private_directory(&path).is_some_and(|(_, key)| key == Key::Cache);
-        if cached || kind == Kind::Directory || (kind == Kind::Missing && !creatable) {
+        if cached
+            || path.starts_with("/sys")
+            || kind == Kind::Directory
+            || (kind == Kind::Missing && !creatable)
+        {
             return None;
         }
         let judgement = match action {
@@ -163,7 +167,12 @@ impl Policy {
                 self.files.ruling(path, access, program),
             );
         }
-        self.files.judge_host_file(path, access, program)
+        match self.files.private_directory(path) {
+            Some(_) => {
+                Judgement { firm: true, ..self.files.judge_host_file(path, access, program) }
+            }
+            None => self.explain(path, access, program, self.files.ruling(path, access, program)),
+        }
     }
 
     fn answer_exec(&self, program: &Path, args: &[OsString], resolver: &Resolver) -> Judgement {

@@ -179,7 +179,7 @@ impl Observer {
             &actor,
             action,
             target,
-            self.policy.files.explain(path, access, program, ruling),
+            self.policy.explain(path, access, program, ruling),
             None,
         );
     }

@@ -27,7 +27,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         ];
         fs::write(path, stages.concat().concat())?;
     }
-    println!("cargo::rustc-env=POINTER_FD={}", rules::POINTER_FD);
+    println!("cargo::rustc-env=STAND_IN_FD={}", rules::STAND_IN_FD);
     println!("cargo::rerun-if-changed=build");
     Ok(())
 }

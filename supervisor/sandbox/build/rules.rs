@@ -4,9 +4,9 @@ use libc::*;
 use libseccomp::ScmpAction::{self, Allow, Errno, Notify};
 use libseccomp::{ScmpArgCompare, ScmpCompareOp};
 
-/// The descriptor that the broker hands out for git's pointer files, so as to see what is written.
+/// The descriptor that the broker hands out for git's control files, so as to see what is written.
 /// It is the last one within the usual limit.
-pub const POINTER_FD: i32 = 1023;
+pub const STAND_IN_FD: i32 = 1023;
 
 pub struct Rule {
     pub action: ScmpAction,
@@ -108,10 +108,13 @@ pub fn by_argument() -> Vec<Rule> {
     for name in ["socket", "socketpair"] {
         rules.push(when(Notify, name, &[equal(0, AF_UNIX), masked(1, SOCKET_TYPE, SOCK_DGRAM)]));
     }
-    rules.push(when(Notify, "write", &[equal(0, POINTER_FD)]));
+    rules.push(when(Notify, "write", &[equal(0, STAND_IN_FD)]));
+    // Another process's limits, which may be the broker's.
+    let given = |argument| ScmpArgCompare::new(argument, ScmpCompareOp::NotEqual, 0);
+    rules.push(when(Notify, "prlimit64", &[given(0), given(2)]));
     // `ls -l` asks for sizes only. An attribute's value is part of what a file holds.
     for name in ["getxattr", "lgetxattr"] {
-        rules.push(when(Notify, name, &[ScmpArgCompare::new(3, ScmpCompareOp::NotEqual, 0)]));
+        rules.push(when(Notify, name, &[given(3)]));
     }
     rules
 }
@@ -174,7 +177,7 @@ pub fn by_number() -> Vec<Rule> {
             Allow,
             "rt_sigqueueinfo rt_tgsigqueueinfo signalfd signalfd4 pidfd_open pidfd_send_signal",
         ),
-        (Allow, "pidfd_getfd ptrace process_vm_readv process_vm_writev kcmp"),
+        (Allow, "pidfd_getfd ptrace kcmp"),
         // Scheduling and limits, which only a capability can raise.
         (Allow, "sched_yield sched_getaffinity sched_setaffinity sched_getparam sched_setparam"),
         (Allow, "sched_getscheduler sched_setscheduler sched_getattr sched_setattr getcpu"),
@@ -210,6 +213,8 @@ pub fn by_number() -> Vec<Rule> {
         (Errno(EPERM), "swapoff iopl ioperm settimeofday clock_settime sethostname setdomainname"),
         // Left to answer ENOSYS: `clone3` and `openat2`, which keep their flags where a filter cannot
         // look, and Landlock's calls, whose rules would not bind the opens that the broker makes.
+        // Also `process_vm_readv` and `process_vm_writev`, which could reach into a process between its
+        // exec and the broker's verdict on that. Debuggers fall back on `ptrace`.
     ];
     let group = |&(action, names): &(ScmpAction, &'static str)| {
         names.split(' ').map(move |name| when(action, name, &[]))

@@ -75,6 +75,7 @@ pub struct Built {
 
 /// Starts PID 1, which waits for [`Command::Build`]. The caller has one thread.
 pub fn launch(plan: &Plan) -> Result<(Sandbox, Channel<(), Report>)> {
+    sys::process::keep_child_statuses()?;
     let (control, init_control) = Channel::pair()?;
     let (reports, init_reports) = Channel::pair()?;
     let mirrors = (!plan.policy.view.mirrors.is_empty()).then(Channel::pair).transpose()?;
@@ -141,10 +142,11 @@ fn namespace_error(errno: Errno) -> anyhow::Error {
         "user namespaces are switched off; as root, run `sysctl kernel.unprivileged_userns_clone=1`"
     } else if errno == Errno::NOSPC {
         "a limit on namespaces is reached; as root, raise it with `sysctl user.max_user_namespaces=10000`"
-    } else if let Some(remedy) = identity::apparmor_remedy() {
-        remedy
     } else {
-        "a container or another sandbox forbids user namespaces; with Docker, add `--security-opt seccomp=unconfined --security-opt systempaths=unconfined`"
+        identity::apparmor_remedy().unwrap_or(
+            "a container or another sandbox forbids user namespaces; with Docker, add \
+             `--security-opt seccomp=unconfined --security-opt systempaths=unconfined`",
+        )
     };
     anyhow!("cannot create the run's namespaces: {errno}: {remedy}")
 }

@@ -25,3 +25,8 @@ pub use launch::{Built, Decider, Plan, Sandbox, launch};
 pub use message::{Actor, Command, Notice, Report, Status};
 pub use walls::identity::User;
 pub use walls::landlock::{confines_unix_sockets, landlock_abi};
+
+/// A panic ends the process, so no lock is ever found poisoned.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

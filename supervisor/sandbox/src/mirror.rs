@@ -12,7 +12,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use agent_run_policy::view::View;
+use agent_run_policy::view::{RETIRED, View};
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use nix::unistd::Pid;
@@ -196,7 +196,14 @@ impl Keeper<'_> {
             }
             if let Some(present) = present {
                 rustix::process::fchdir(&parent)?;
-                _ = rustix::mount::unmount(name, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
+                // Either fails if the entry is no mount, and then it only has to be removed.
+                _ = match is_directory(&present) && present.st_nlink > 0 {
+                    true => make_beneath(CWD, Path::new(RETIRED))
+                        .and_then(|retired| attach(open_beneath(CWD, path)?, retired, "")),
+                    false => {
+                        rustix::mount::unmount(name, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)
+                    }
+                };
                 if wanted.as_ref().map(is_directory) != Some(is_directory(&present)) {
                     rustix::fs::unlinkat(
                         &parent,

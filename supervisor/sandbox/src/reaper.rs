@@ -1,6 +1,6 @@
 //! PID 1's main thread: it reaps the run's orphans, and passes signals to the command.
 
-use std::sync::{RwLock, RwLockReadGuard};
+use std::sync::{Condvar, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use anyhow::{Result, bail};
 use nix::sys::signal::{SigSet, Signal, kill, killpg};
@@ -9,7 +9,7 @@ use nix::unistd::Pid;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::walls::terminal::Terminal;
-use crate::{Channel, Command, Status, sys};
+use crate::{Channel, Command, Status, lock, sys};
 
 const FORWARDED: [Signal; 6] = [
     Signal::SIGTERM,
@@ -26,17 +26,35 @@ pub struct Reaper {
     pub command: Pid,
     terminal: Option<Terminal>,
     waiting: RwLock<()>,
+    paused: Mutex<bool>,
+    resumed: Condvar,
 }
 
 impl Reaper {
     pub fn new(command: Pid, terminal: Option<Terminal>) -> Reaper {
-        Reaper { command, terminal, waiting: RwLock::new(()) }
+        Reaper {
+            command,
+            terminal,
+            waiting: RwLock::new(()),
+            paused: Mutex::new(false),
+            resumed: Condvar::new(),
+        }
     }
 
     /// Keeps the reaper from waiting. When another thread traces one of its children, the kernel
     /// would give it the stops that are meant for the tracer.
     pub fn hold(&self) -> RwLockReadGuard<'_, ()> {
-        self.waiting.read().unwrap_or_else(|poisoned| poisoned.into_inner())
+        self.waiting.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Waits until no thread has a [`Reaper::hold`], and keeps it so.
+    pub fn await_tracers(&self) -> RwLockWriteGuard<'_, ()> {
+        self.waiting.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A process can undo its stop with a timer, and then still gets no answer from the broker.
+    pub fn await_resumption(&self) {
+        drop(self.resumed.wait_while(lock(&self.paused), |paused| *paused));
     }
 
     /// Returns the command's status once it has ended.
@@ -44,7 +62,6 @@ impl Reaper {
         let watched = SigSet::from_iter(FORWARDED.into_iter().chain([Signal::SIGCHLD]));
         let signals =
             SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-        let mut paused = false;
         loop {
             let mut ready =
                 [PollFd::new(&signals, PollFlags::IN), PollFd::new(control, PollFlags::IN)];
@@ -53,15 +70,12 @@ impl Reaper {
                 let Some((command, _)) = control.receive()? else {
                     bail!("the supervisor is gone")
                 };
-                self.obey(&command, &mut paused);
+                self.obey(&command);
             }
             while let Some(info) = signals.read_signal()? {
                 if info.ssi_signo != libc::SIGCHLD as u32 {
-                    self.obey(
-                        &Command::Signal { number: info.ssi_signo as i32, group: false },
-                        &mut paused,
-                    );
-                } else if let Some(status) = self.reap(control, paused)? {
+                    self.obey(&Command::Signal { number: info.ssi_signo as i32, group: false });
+                } else if let Some(status) = self.reap(control)? {
                     return Ok(status);
                 }
             }
@@ -69,7 +83,7 @@ impl Reaper {
     }
 
     /// A process that has just ended cannot be signalled, and needs no more.
-    fn obey(&self, command: &Command, paused: &mut bool) {
+    fn obey(&self, command: &Command) {
         match *command {
             Command::Signal { number, group } => {
                 let signal = Signal::try_from(number).ok();
@@ -81,16 +95,18 @@ impl Reaper {
                 _ = self.terminal.as_ref().map(|terminal| terminal.give_to(self.command))
             }
             Command::Pause | Command::Resume => {
-                *paused = matches!(command, Command::Pause);
-                _ = kill(EVERYONE, if *paused { Signal::SIGSTOP } else { Signal::SIGCONT });
+                let pause = matches!(command, Command::Pause);
+                *lock(&self.paused) = pause;
+                self.resumed.notify_all();
+                _ = kill(EVERYONE, if pause { Signal::SIGSTOP } else { Signal::SIGCONT });
             }
             Command::Kill => _ = kill(EVERYONE, Signal::SIGKILL),
             Command::Build | Command::Start => {}
         }
     }
 
-    fn reap(&self, control: &Channel<Status, Command>, paused: bool) -> Result<Option<i32>> {
-        let _alone = self.waiting.write();
+    fn reap(&self, control: &Channel<Status, Command>) -> Result<Option<i32>> {
+        let _alone = self.await_tracers();
         while let Ok(Some(change)) =
             sys::process::wait(None, libc::WEXITED | libc::WSTOPPED | libc::WNOHANG)
         {
@@ -106,7 +122,7 @@ impl Reaper {
                 (libc::CLD_KILLED | libc::CLD_DUMPED, true) => {
                     return Ok(Some(128 + change.status));
                 }
-                (libc::CLD_STOPPED, true) if !paused => {
+                (libc::CLD_STOPPED, true) if !*lock(&self.paused) => {
                     control.send(&Status::Stopped(change.status), &[])?
                 }
                 _ => {}

@@ -124,7 +124,7 @@ fn pip_and_uv_install_and_reuse_their_caches() {
     lab.host(&format!("cd ~; python3 -m zipfile -c registry/{wheel} dep.py dep-1.0.dist-info; cp registry/{wheel} project"));
 
     let check = "venv/bin/python -c 'import dep; print(dep.N)'";
-    let pip = format!("venv/bin/pip -q --disable-pip-version-check");
+    let pip = "venv/bin/pip -q --disable-pip-version-check";
     let script = format!(
         "python3 -m venv venv; {pip} install ./{wheel}; {check}; {pip} uninstall -y dep
         {pip} install --trusted-host registry.test -i {url} dep; {check}"

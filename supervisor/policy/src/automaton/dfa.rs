@@ -140,6 +140,7 @@ impl Compiler {
             let target = alike.map(|(_, target)| target).unwrap_or_else(|| {
                 repeat(byte, next);
                 group.iter().filter(|it| it.1 != STAY).for_each(|it| nfa.enter(it.1, next));
+                nfa.drop_outranked(next);
                 self.work += set.len() + next.len();
                 subsets.number(next)
             });

@@ -13,6 +13,9 @@ use crate::glob::{Part, PathGlob};
 use dfa::Compiler;
 use nfa::Nfa;
 
+/// The lane of the patterns that do not float.
+pub(crate) const ANCHORED: usize = 0;
+
 #[derive(Clone, Debug)]
 pub struct Automaton {
     pub cells: Vec<Cell>,
@@ -60,7 +63,7 @@ impl Builder {
     pub fn add(&mut self, glob: &PathGlob, workspace: &Path, list: List, entry: Entry) {
         let floats = glob.rest.first() == Some(&Part::Any)
             && (glob.prefix == workspace || glob.prefix.parent().is_none());
-        let lane = if floats { 1 + usize::from(entry.spares_scratch()) } else { 0 };
+        let lane = if floats { 1 + usize::from(entry.spares_scratch()) } else { ANCHORED };
         self.lanes[lane].add(glob, list, entry);
     }
 

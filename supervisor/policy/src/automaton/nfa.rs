@@ -2,7 +2,7 @@
 
 use std::os::unix::ffi::OsStrExt;
 
-use agent_run_matcher::{Entry, List};
+use agent_run_matcher::{Entry, List, Matches};
 
 use crate::glob::{Class, Part, PathGlob, Token, continues};
 
@@ -112,6 +112,27 @@ impl Nfa {
         let after = self.follow(skip, Token::Byte(b'/'));
         self.nodes[from as usize].any = Some((skip, after));
         after
+    }
+
+    /// Takes out of `set` each trailing `*` that a later entry's trailing `*` outranks. Both stay to
+    /// the end of the name, so only the later can matter, and `*a*`, `*b*`, ... need no state for each
+    /// combination.
+    pub fn drop_outranked(&self, set: &mut Vec<NodeId>) {
+        let trailing = |id: &NodeId| match self.node(*id) {
+            Node { repeat: Repeat::WithinName, bytes, classes, accepts, .. }
+                if bytes.is_empty() && classes.is_empty() =>
+            {
+                <[_; 1]>::try_from(accepts.as_slice()).ok().map(|[only]| only)
+            }
+            _ => None,
+        };
+        let mut last = Matches::default();
+        for (list, entry) in set.iter().filter_map(trailing) {
+            last.0[list as usize] = entry.max(last[list]);
+        }
+        if last != Matches::default() {
+            set.retain(|id| trailing(id).is_none_or(|(list, entry)| entry == last[list]));
+        }
     }
 
     /// Adds `id` to `set`, with what it reaches for free. A node that only leads on is left out, so

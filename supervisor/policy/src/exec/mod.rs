@@ -207,27 +207,29 @@ impl ExecRules {
 impl Lists {
     fn denial(&self, call: &Invocation, files: &FileRules) -> Option<Judgement> {
         let ExecRule { rule, .. } = self.deny.iter().rfind(|it| it.matches(call, files))?;
-        let lift = Key::ExecDeny.line(&format!("!{}", rule.text));
-        (!rule.negated).then(|| Judgement::by(rule, false, self.firm).fixed_by(lift))
+        let words =
+            rule.text.split_once(' ').map_or(String::new(), |(_, words)| format!(" {words}"));
+        let lift = || Key::ExecDeny.line(&format!("!{}{words}", spell_call(call, files)));
+        (!rule.negated).then(|| Judgement::by(rule, false, self.firm).fixed_by(lift()))
     }
 
     fn judge(&self, call: &Invocation, files: &FileRules) -> Option<Judgement> {
-        if let Some(denial) = self.denial(call, files) {
-            return Some(denial);
-        }
-        let judgement = match self.allow.as_ref()?.iter().rfind(|it| it.matches(call, files)) {
-            Some(ExecRule { rule, .. }) => {
-                Judgement::by(rule, !rule.negated, self.firm && rule.negated)
-            }
-            None => Judgement::ungranted(&self.cited, self.firm),
-        };
-        if judgement.allowed {
-            return Some(judgement);
-        }
-        let program = match call.paths.first() {
-            Some(path) if is_fixed(path, files) => spell_program(Path::new(path.file_name()?)),
-            path => spell_program(path?),
-        };
-        Some(judgement.fixed_by(Key::ExecAllow.line(&program)))
+        let grant =
+            self.allow.as_ref().map(|list| match list.iter().rfind(|it| it.matches(call, files)) {
+                Some(ExecRule { rule, .. }) => {
+                    Judgement::by(rule, !rule.negated, self.firm && rule.negated)
+                }
+                None => Judgement::ungranted(&self.cited, self.firm),
+            });
+        let grant = grant.map(|it| {
+            if it.allowed { it } else { it.fixed_by(Key::ExecAllow.line(&spell_call(call, files))) }
+        });
+        Judgement::overrule(self.denial(call, files), grant)
     }
+}
+
+/// The program as an entry that loosens would have to name it.
+fn spell_call(call: &Invocation, files: &FileRules) -> String {
+    let first = call.paths.first().map_or(call.file(), PathBuf::as_path);
+    spell_program(first.file_name().filter(|_| is_fixed(first, files)).map_or(first, Path::new))
 }

@@ -10,7 +10,7 @@ use crate::automaton::Builder;
 use crate::exec::ExecRules;
 use crate::glob::PathGlob;
 use crate::resolve::Resolver;
-use crate::view::View;
+use crate::view::{RETIRED, View};
 use crate::{Context, Error, Key, Layers, Mode, PROJECT_POLICY, Rule};
 
 pub(crate) fn compile(
@@ -63,7 +63,7 @@ pub(crate) fn compile(
         }
     }
     Ok(FileRules {
-        automaton: builder.build()?,
+        automaton: builder.build().map_err(|error| blame(error, &table.entries))?,
         entries: table.entries,
         has_read_exceptions,
         workspace: context.workspace.clone(),
@@ -71,6 +71,15 @@ pub(crate) fn compile(
         ungranted: [Key::Read, Key::Write].map(|key| layers.document.cite(key)),
         ungranted_by_host: [Key::Read, Key::Write].map(|key| layers.ceiling.cite(key)),
     })
+}
+
+/// Points at the rule with the most wildcards, as the likeliest cause of too large a DFA.
+fn blame(error: Error, entries: &[Listed]) -> Error {
+    let own = entries.iter().map(|it| &it.rule).filter(|rule| !rule.origin.is_builtin());
+    match own.max_by_key(|rule| rule.text.matches(['*', '?', '[']).count()) {
+        Some(rule) => error.at(&rule.origin),
+        None => error,
+    }
 }
 
 fn is_probe(globs: &[PathGlob]) -> bool {
@@ -154,7 +163,7 @@ impl Table<'_> {
                 globs: globs.collect(),
             });
         };
-        let sealed = context.sealed();
+        let sealed: Vec<_> = context.sealed().into_iter().chain([RETIRED.into()]).collect();
         let project = context.workspace.join(PROJECT_POLICY);
         let mut policies = layers.files().chain([&project, Path::new("/etc/agent-run")]);
         let mut kernel = ["/proc", "/sys"].map(Path::new).into_iter();

@@ -46,10 +46,14 @@ impl FileRules {
         judgement
     }
 
-    /// Whether a `deny` rule names the host's file at `path`, as opposed to nothing granting it.
+    /// Whether a `deny` rule names the host's file at `path`, as opposed to nothing granting it. The
+    /// likes of `~/.npmrc` do not count as named by a built-in rule: their tools always look for them.
     pub fn is_denied_by_name(&self, path: &Path) -> bool {
         let walk = self.automaton.walk(path);
-        walk.matches[List::Deny].holds() || walk.matches[List::CeilingDeny].holds()
+        let counts = |entry: Entry| {
+            entry.holds() && !(entry.spares_scratch() && path.parent() == Some(&self.home))
+        };
+        counts(walk.matches[List::Deny]) || counts(walk.matches[List::CeilingDeny])
     }
 
     /// The private directory or cache that holds `path`, if one does.

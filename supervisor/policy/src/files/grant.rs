@@ -1,5 +1,6 @@
 //! Path rules, resolved on the host.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::glob::{Part, PathGlob};
@@ -74,6 +75,58 @@ fn linked_instance(place: &Located, context: &Context, resolver: &Resolver) -> O
     // What a `.git` link leads to gets finer rules of its own.
     let followed = !found.links.is_empty() && !path.ends_with(".git") && found.kind != Kind::Device;
     followed.then(|| Located { written: PathGlob::exactly(path), found })
+}
+
+/// Keeps a built-in `/**/name` from matching above the workspace, where it would cover all of it:
+/// agents keep work trees in places such as `~/.codex`. It starts at each granted tree instead.
+pub fn anchor_builtins(rules: &mut [PathRule], context: &Context) {
+    let grants =
+        rules.iter().filter(|it| matches!(it.rule.key, Key::Read | Key::Write) && !it.rule.negated);
+    let trees: Vec<_> =
+        grants.flat_map(|it| &it.places).map(|place| place.found.path.clone()).collect();
+    for rule in rules.iter_mut().filter(|it| it.rule.origin.is_in("workspace")) {
+        let too_high =
+            |place: &mut Located| !place.is_literal() && place.written.covers(&context.workspace);
+        for place in rule.places.extract_if(.., too_high).collect::<Vec<_>>() {
+            let others = trees.iter().filter(|tree| !context.workspace.starts_with(tree));
+            let start = |path: &PathBuf| Located {
+                found: Resolved { path: path.clone(), ..place.found.clone() },
+                ..place.clone()
+            };
+            rule.places.extend(others.chain([&context.workspace]).map(start));
+        }
+    }
+}
+
+/// Rules go by spelling, so where `.ENV` opens `.env` they cannot be enforced.
+pub fn refuse_case_folding(rules: &[PathRule]) -> Result<(), Error> {
+    let folds = |path: &Path| {
+        let name = path.file_name().unwrap_or_default();
+        let other = [name.to_ascii_uppercase(), name.to_ascii_lowercase()]
+            .into_iter()
+            .find(|it| it != name);
+        let identity = |path: &Path| path.symlink_metadata().ok().map(|it| (it.dev(), it.ino()));
+        other
+            .and_then(|other| identity(&path.with_file_name(other)))
+            .is_some_and(|it| Some(it) == identity(path))
+    };
+    let checked = |it: &&PathRule| {
+        it.rule.key == Key::Write || (it.rule.key == Key::Read && !it.rule.origin.is_builtin())
+    };
+    for PathRule { rule, places } in rules.iter().filter(checked).filter(|it| !it.rule.negated) {
+        let mut trees =
+            places.iter().filter(|it| it.found.kind == Kind::Directory).map(|it| &it.found.path);
+        if let Some(tree) = trees.find(|tree| folds(tree) || folds(&tree.join(".git"))) {
+            let error = Error::new(format!(
+                "{} ignores letter case, so no rule on a name could hold there",
+                tree.display()
+            ));
+            return Err(error
+                .help("move it to a file system that tells cases apart")
+                .at(&rule.origin));
+        }
+    }
+    Ok(())
 }
 
 /// The trees in which this run, and so perhaps an earlier one, can make symlinks.

@@ -6,7 +6,9 @@ use std::path::Path;
 use agent_run_matcher::{Access, Entry, List, Ruling, Tables, Walk};
 use rustc_hash::FxHashSet;
 
-use super::FileRules;
+use super::{FileRules, Listed};
+use crate::automaton::ANCHORED;
+use crate::glob::Part;
 
 /// Past this many pairs of states, two subtrees are taken to differ.
 const MAX_PAIRS: usize = 20_000;
@@ -18,6 +20,11 @@ impl FileRules {
     /// Why a directory cannot move between these paths: the ruling on something beneath one of them
     /// that would get another verdict beneath the other. `None` if every verdict stays.
     pub fn move_conflict(&self, from: &Path, to: &Path) -> Option<Ruling> {
+        // A `commondir` file means what it does from where it is.
+        let guard = || self.enclosing_git_guard(from).or_else(|| self.enclosing_git_guard(to));
+        if let Some(guard) = (from.parent() != to.parent()).then(guard).flatten() {
+            return Some(guard);
+        }
         let cases = [(Access::Read, false), (Access::Read, true), (Access::Write, false)];
         self.search(
             from,
@@ -40,15 +47,8 @@ impl FileRules {
         let parent = path.parent()?;
         // Git reads so many names that none in its directories may lead out of them.
         let is_sibling = target.file_name() == Some(target.as_os_str());
-        let git =
-            parent.ancestors().find(|dir| dir.as_os_str().as_encoded_bytes().ends_with(b".git"));
-        if let Some(guarded) = git.filter(|_| !is_sibling) {
-            let ruling = self.ruling(&guarded.join("config"), Access::Write, false);
-            let in_repository =
-                guarded.ends_with(".git") || path.starts_with(guarded.join("worktrees"));
-            if in_repository && self.is_git_guard(ruling) {
-                return Some(ruling);
-            }
+        if let Some(guard) = self.enclosing_git_guard(path).filter(|_| !is_sibling) {
+            return Some(guard);
         }
         self.search(
             path,
@@ -59,6 +59,20 @@ impl FileRules {
                 (!ruling.allowed && neutral.ruling(Access::Write, false).allowed).then_some(ruling)
             },
         )
+    }
+
+    /// The ruling that protects a git directory, if `path` is within one.
+    fn enclosing_git_guard(&self, path: &Path) -> Option<Ruling> {
+        let holds = |dir: &&Path| {
+            let is_bare = dir.as_os_str().as_encoded_bytes().ends_with(b".git");
+            dir.ends_with(".git") || (is_bare && path.starts_with(dir.join("worktrees")))
+        };
+        let rulings = path
+            .ancestors()
+            .skip(1)
+            .filter(holds)
+            .map(|dir| self.ruling(&dir.join("config"), Access::Write, false));
+        rulings.into_iter().find(|ruling| self.is_git_guard(*ruling))
     }
 
     /// Explores what can follow both paths, shortest first, until `differ` finds something.
@@ -111,23 +125,28 @@ impl FileRules {
         None
     }
 
-    /// Whether two walks' matches act alike, whichever entries match later.
+    /// Whether the matches of two walks in one state act alike, whichever entries match later.
     fn interchangeable(&self, a: &Walk, b: &Walk) -> bool {
         let never_lifted = |list| !self.entries.iter().any(|it| it.list == list && it.rule.negated);
         let written = a.matches[List::Write].holds() && b.matches[List::Write].holds();
-        a.matches.0.iter().zip(b.matches.0).all(|(a, b)| {
-            let (low, high) = (*a.min(&b), *a.max(&b));
-            let Some(list) = self.listed(high).map(|it| it.list).filter(|_| low != high) else {
-                return true;
+        let only_floating_left = a.states[ANCHORED] == 0;
+        let can_match = |it: &Listed| {
+            !only_floating_left || it.globs.iter().any(|glob| glob.rest.contains(&Part::Any))
+        };
+        a.matches.0.iter().zip(b.matches.0).filter(|(a, b)| *a != b).all(|(a, b)| {
+            let (low, high) = (b.min(*a), b.max(*a));
+            let Some(list) = self.listed(high).map(|it| it.list) else { return false };
+            let restricts = !matches!(list, List::Read | List::Write | List::Scratch);
+            let effect = |entry: Entry| {
+                (entry.holds(), entry.holds() && restricts && entry.spares_scratch())
             };
+            // An entry between the two would win in one walk, and lose in the other.
             let between = &self.entries
-                [low.index().unwrap_or(0) as usize..=high.index().unwrap_or(0) as usize];
-            let alike = |it: &&super::Listed| it.list != list || it.rule.negated != high.holds();
-            let flags = |entry: Entry| {
-                (entry.holds(), entry.holds() && entry.spares_scratch() && list != List::Write)
-            };
+                [low.index().unwrap_or(0) as usize..high.index().unwrap_or(0) as usize];
+            let contrary =
+                |it: &Listed| it.list == list && it.rule.negated == high.holds() && can_match(it);
             (list == List::Read && written && never_lifted(List::Write))
-                || (flags(low) == flags(high) && between.iter().all(|it| alike(&it)))
+                || (effect(low) == effect(high) && !between.iter().any(contrary))
         })
     }
 }

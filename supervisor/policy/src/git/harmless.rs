@@ -1,6 +1,7 @@
 //! The settings that make git run nothing. Whatever is not listed is taken to run something.
 
 use super::config::Setting;
+use crate::view::leads_to_cache;
 
 /// Habits that are as right inside a run as outside it, by section.
 const PREFERENCES: [(&str, &str); 16] = [
@@ -78,4 +79,6 @@ fn is_plain_url(url: &str) -> bool {
         && !names_helper
         && !rest.starts_with('-')
         && !url.contains('\n')
+        && !leads_to_cache(url.as_bytes())
+        && !(url.starts_with("file:") && url.contains('%'))
 }

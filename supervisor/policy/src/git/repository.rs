@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::ControlFile;
@@ -103,9 +104,7 @@ impl Repository {
         } else if let Some(tree) = setting("worktree") {
             points_back(own, tree, workspace)
         } else {
-            !own.ends_with(".git")
-                && setting("bare") == Some("false")
-                && own.join("objects").is_dir()
+            !own.ends_with(".git") && setting("bare") == Some("false") && indexes(own, workspace)
         };
         (ours && !common.starts_with(workspace) && !workspace.starts_with(common)).then_some(common)
     }
@@ -125,6 +124,7 @@ impl Repository {
             add(true, common, "/**/HEAD");
             add(false, common, "/**/{config,config.worktree,commondir,hooks/*}");
             add(true, common, "/**/hooks/*.sample");
+            add(false, common, "/**/hooks/*.sample/*");
         }
         for file in self
             .files
@@ -145,6 +145,10 @@ impl Repository {
                 || hooks.is_symlink()
             {
                 add(false, &hooks, "/*");
+            }
+            // husky's stubs call the scripts beside their directory.
+            if let Some(scripts) = hooks.parent().filter(|_| hooks.ends_with(".husky/_")) {
+                add(false, scripts, "/*");
             }
             let entries = fs::read_dir(&hooks).into_iter().flatten().flatten().take(MAX_FILES);
             for link in entries.filter(|entry| entry.file_type().is_ok_and(|it| it.is_symlink())) {
@@ -185,6 +189,22 @@ fn directories(workspace: &Path) -> Option<(PathBuf, PathBuf)> {
     let common =
         follow(ControlFile::CommonDir, &own.join("commondir")).unwrap_or_else(|| own.clone());
     Some((own, common))
+}
+
+/// Whether the index in `directory` is of this very work tree: it holds the times of one of its files,
+/// and nobody can choose a file's change time. A repository with no commit yet has nothing to lose.
+fn indexes(directory: &Path, workspace: &Path) -> bool {
+    let Some(index) = read_small(&directory.join("index")) else {
+        let no_branch =
+            fs::read_dir(directory.join("refs/heads")).is_ok_and(|mut it| it.next().is_none());
+        return no_branch && !directory.join("packed-refs").exists();
+    };
+    let entries = fs::read_dir(workspace).into_iter().flatten().flatten().take(MAX_FILES);
+    entries.filter_map(|entry| entry.metadata().ok()).any(|it| {
+        let times = [it.ctime(), it.ctime_nsec(), it.mtime(), it.mtime_nsec()]
+            .map(|part| (part as u32).to_be_bytes());
+        index.windows(size_of_val(&times)).any(|window| window == times.as_flattened())
+    })
 }
 
 fn expand(text: &str, base: &Path, context: &Context) -> PathBuf {

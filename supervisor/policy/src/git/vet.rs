@@ -6,6 +6,7 @@ use super::config::{self, Setting};
 use super::harmless::is_harmless;
 use crate::Access;
 use crate::files::FileRules;
+use crate::view::leads_to_cache;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ControlFile {
@@ -63,8 +64,16 @@ impl Vetting<'_> {
     /// Why the file may not go from `old` to `new`. `None` is a file that is not there.
     pub fn objection(&self, old: Option<&[u8]>, new: Option<&[u8]>) -> Option<String> {
         if self.kind != ControlFile::Settings {
+            // Git writes no other `commondir`, and any other could come to mean something else.
+            let in_worktrees =
+                self.path.ancestors().nth(2).is_some_and(|it| it.ends_with("worktrees"));
+            let plain = |content: &[u8]| match self.kind {
+                ControlFile::CommonDir => in_worktrees && content.trim_ascii_end() == b"../..",
+                _ => !leads_to_cache(content),
+            };
             let sound = |content| {
-                self.kind.target(self.path, content).is_some_and(|it| self.is_guarded(&it))
+                plain(content)
+                    && self.kind.target(self.path, content).is_some_and(|it| self.is_guarded(&it))
             };
             return new
                 .filter(|new| old != Some(new) && !sound(new))

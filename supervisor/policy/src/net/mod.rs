@@ -185,9 +185,7 @@ impl Lists {
             None => Judgement::ungranted(&self.cited, self.firm),
         };
         let grant = self.allow.as_ref().map(|list| last(list).fixed_by(Key::NetAllow.line(entry)));
-        let Some(denial) = self.denial(entry, matches) else { return grant };
-        let lines: Vec<_> = denial.fix.iter().cloned().chain(grant.and_then(|it| it.fix)).collect();
-        Some(denial.fixed_by(lines.join("\n")))
+        Judgement::overrule(self.denial(entry, matches), grant)
     }
 }
 

@@ -17,6 +17,19 @@ pub const HOSTNAME: &str = "agent-run";
 /// Where the run is told to find its DNS server.
 pub const RESOLVER: Ipv4Addr = Ipv4Addr::LOCALHOST;
 
+/// Ends the name of each workspace's directory of caches, on the host.
+const CACHE_MARK: &str = ".agent-run-cache";
+
+/// Whether a path or URL names the place where the host stores a cache. No rule protects what is in
+/// there, so nothing that the host follows may be made to lead to it.
+pub fn leads_to_cache(text: &[u8]) -> bool {
+    text.windows(CACHE_MARK.len()).any(|window| window == CACHE_MARK.as_bytes())
+}
+
+/// Where the mount of a mirrored directory goes when it is replaced. Were it only detached, the
+/// paths within it would seem to start at `/`, and be judged so.
+pub const RETIRED: &str = "/dev/.retired";
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Node {
     /// The host's own directory or file, at the same path.
@@ -99,6 +112,15 @@ impl View {
                 self.enclosing(path),
                 Some((_, Node::Host { .. } | Node::Device { .. } | Node::Proc | Node::Terminals))
             )
+    }
+
+    /// Whether the walls alone would let the run write to the host's file at `path`.
+    pub fn writes_host(&self, path: &Path) -> bool {
+        let mounted = matches!(
+            self.enclosing(path),
+            Some((_, Node::Host { writable: true, .. } | Node::Device { writable: true }))
+        );
+        mounted || path.ancestors().any(|entry| self.mirrored(entry) == Some(true))
     }
 
     /// Whether `path` is a mirrored entry and, if so, whether it is writable.

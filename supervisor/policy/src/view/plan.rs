@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
-use super::{Ground, HOSTNAME, Mirror, Node, RESOLVER, View};
+use super::{CACHE_MARK, Ground, HOSTNAME, Mirror, Node, RESOLVER, View};
 use crate::files::grant::{Located, PathRule};
 use crate::glob::{self, Part, PathGlob, Token};
 use crate::resolve::{Kind, Resolved, Resolver};
@@ -102,11 +102,11 @@ impl<'a> Planner<'a> {
 
     fn cache_source(&self, path: &Path) -> PathBuf {
         let name = |path: &Path| {
-            let mut name = path.file_name().unwrap_or_default().to_owned();
-            name.push(format!("-{:.16x}", Sha256::digest(path.as_os_str().as_bytes())));
-            name
+            let readable: String =
+                path.file_name().unwrap_or_default().to_string_lossy().chars().take(40).collect();
+            format!("{readable}-{:.16x}", Sha256::digest(path.as_os_str().as_bytes()))
         };
-        self.context.cache_dir.join(name(&self.context.workspace)).join(name(path))
+        self.context.cache_dir.join(name(&self.context.workspace) + CACHE_MARK).join(name(path))
     }
 
     fn add_grant(&mut self, rule: &Rule, place: &'a Located) {

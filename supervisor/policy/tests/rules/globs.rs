@@ -58,3 +58,12 @@ proptest::proptest! {
         assert_eq!(globs, [PathGlob::exactly(context().workspace.join(name))]);
     }
 }
+
+#[test]
+fn many_words_between_stars_stay_small() {
+    let rules: String = (0..100).map(|n| format!("'**/*word{n}x*',")).collect();
+    let policy = compile(&format!("files.deny = [{rules} '!**/*word7x*']")).unwrap();
+    let allows =
+        |name| policy.files.ruling(&context().workspace.join(name), Access::Read, false).allowed;
+    assert!(!allows("word3x-word99x") && allows("word3x-word7x-word99x") && allows("word"));
+}

@@ -6,7 +6,7 @@ use rustix::io::{Errno, Result};
 
 use super::Reply;
 use super::caller::Caller;
-use super::lookup::At;
+use super::lookup::{At, Owner};
 use super::metadata::{Change, Subject, TimeUnit};
 
 #[allow(non_upper_case_globals)]
@@ -39,7 +39,7 @@ pub fn dispatch(caller: &Caller) -> Result<Reply> {
         SYS_creat => {
             caller.open(path(0)?, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC, mode(1))
         }
-        SYS_write => caller.write_pointer(args[1], args[2]),
+        SYS_write => caller.write_control_file(args[1], args[2]),
 
         SYS_mkdir => caller.make_directory(&path(0)?, mode(1)),
         SYS_mkdirat => caller.make_directory(&path_at(1)?, mode(2)),
@@ -94,6 +94,10 @@ pub fn dispatch(caller: &Caller) -> Result<Reply> {
         SYS_execveat => caller.exec(&path_at(1)?, args[2], int(4)),
         SYS_connect => caller.connect(int(0), args[1], int(2)),
         SYS_bind => caller.bind(int(0), args[1], int(2)),
+        SYS_prlimit64 if int(0) != 0 && caller.owner_of(int(0)) == Owner::Broker => {
+            Err(Errno::PERM)
+        }
+        SYS_prlimit64 => Ok(Reply::Proceed),
         SYS_socket => caller.datagram_socket(),
         SYS_socketpair => caller.datagram_pair(int(1), args[3]),
         _ => Err(Errno::NOSYS),

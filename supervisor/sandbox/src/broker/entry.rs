@@ -5,7 +5,8 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use agent_run_policy::Access;
+use agent_run_policy::view::leads_to_cache;
+use agent_run_policy::{Access, Action, Judgement};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, RenameFlags, Stat, readlinkat};
 use rustix::io::{Errno, Result};
 use rustix::path::DecInt;
@@ -72,6 +73,13 @@ impl Caller<'_> {
     }
 
     fn permit_symlink(&self, path: &Path, target: &Path) -> Result<()> {
+        if leads_to_cache(target.as_os_str().as_bytes()) {
+            return self.decide(
+                Action::Write,
+                path.as_os_str().as_bytes().into(),
+                Judgement::wall("no symlink may lead the host into a cache"),
+            );
+        }
         let conflict = self.broker.policy.files.symlink_conflict(path, target);
         conflict.map_or(Ok(()), |ruling| self.enforce(path, Access::Write, false, ruling))
     }

@@ -10,17 +10,18 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use agent_run_matcher::event::DELETED;
-use agent_run_policy::exec::{HEAD_LEN, Outcome, Program};
-use agent_run_policy::{Access, Action};
+use agent_run_policy::exec::{HEAD_LEN, Invocation, Outcome, Program};
+use agent_run_policy::{Access, Action, Judgement};
 use nix::sys::ptrace;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use rustix::fs::{FileType, Mode, OFlags, readlinkat};
 use rustix::io::{Errno, Result, retry_on_intr};
 
-use super::Reply;
 use super::caller::Caller;
 use super::lookup::{At, Found, MAX_LINKS, is_program};
+use super::{Reply, elf};
+use crate::sys::process::Change;
 use crate::{Actor, sys};
 
 /// The kernel's limits on one argument, and on all of them.
@@ -32,7 +33,6 @@ const GLANCE_EVERY: Duration = Duration::from_micros(100);
 const GLANCES: usize = 2000;
 
 /// What a process is running.
-#[derive(PartialEq)]
 struct Image {
     file: PathBuf,
     args: Vec<OsString>,
@@ -71,22 +71,19 @@ impl Caller<'_> {
         let change = retry_on_intr(|| {
             sys::process::wait(None, libc::WEXITED | libc::WSTOPPED | libc::WNOWAIT)
         })?;
-        let Some(change) = change else { return Ok(Reply::Sent) };
-        match (change.code, change.status >> 8) {
-            (libc::CLD_TRAPPED | libc::CLD_STOPPED, event) => {
-                // The kernel takes no request for a thread whose id an exec has changed, until it is waited for.
-                _ = sys::process::wait(Some(change.pid), libc::WSTOPPED | libc::WNOHANG);
-                if event == libc::PTRACE_EVENT_EXEC {
-                    self.verify(change.pid, actor, outcome);
-                }
-                if sys::process::detach(change.pid, if event == 0 { change.status } else { 0 })
-                    .is_err()
-                {
-                    self.release_dead(change.pid);
-                }
-            }
-            _ => self.release_dead(change.pid),
+        let Some(Change { pid, code, status }) = change else { return Ok(Reply::Sent) };
+        let (stopped, event) =
+            ([libc::CLD_TRAPPED, libc::CLD_STOPPED].contains(&code), status >> 8);
+        // The kernel takes no request for a thread whose id an exec has changed, until it is waited for.
+        _ = stopped.then(|| sys::process::wait(Some(pid), libc::WSTOPPED | libc::WNOHANG));
+        let loaded =
+            (stopped && event == libc::PTRACE_EVENT_EXEC).then(|| self.verify(pid, outcome));
+        if !stopped || sys::process::detach(pid, if event == 0 { status } else { 0 }).is_err() {
+            self.release_dead(pid);
         }
+        // A violation waits for the reaper to pause or kill the run.
+        drop(held);
+        _ = loaded.map(|outcome| self.record_exec(actor, outcome));
         Ok(Reply::Sent)
     }
 
@@ -107,14 +104,11 @@ impl Caller<'_> {
         self.record_exec(actor.clone(), outcome.clone())?;
         self.broker.listener.proceed(self.id)?;
         for _ in 0..GLANCES {
-            let now = layout();
-            if now != before
-                && self.image(process).is_ok_and(|(_, image)| {
-                    !image.args.is_empty() || now.is_ok_and(|it| it.len() > 16)
-                })
-            {
-                if !self.loaded_as_judged(process, &outcome) {
-                    self.verify(process, actor, outcome);
+            // It is still empty while the new program is being mapped.
+            if layout().is_ok_and(|now| now.len() > 16 && Ok(now) != before) {
+                let loaded = self.verify(process, outcome.clone());
+                if loaded.judgement != outcome.judgement {
+                    _ = self.record_exec(actor, loaded);
                 }
                 break;
             }
@@ -123,49 +117,59 @@ impl Caller<'_> {
         Ok(Reply::Sent)
     }
 
-    fn loaded_as_judged(&self, pid: Pid, judged: &Outcome) -> bool {
-        let same = |(_, image): (Found, Image)| {
-            image.file == judged.image.file() && image.args == judged.image.args
-        };
-        self.image(pid).is_ok_and(same)
-    }
-
-    /// Records the exec that has happened, and kills the process if that is not allowed.
-    fn verify(&self, pid: Pid, actor: Actor, judged: Outcome) {
+    /// Judges what `pid` has really loaded, and kills it if that is not allowed.
+    fn verify(&self, pid: Pid, judged: Outcome) -> Outcome {
         let actual = || {
             let (file, image) = self.image(pid)?;
-            let now = Caller { thread: pid, ..*self };
-            now.judge_exec(&At::cwd(&image.file), file, image.file.as_os_str(), image.args)
+            let mut outcome =
+                match image.file == judged.image.file() && image.args == judged.image.args {
+                    true => judged.clone(),
+                    false => Caller { thread: pid, ..*self }.judge_exec(
+                        &At::cwd(&image.file),
+                        file,
+                        image.file.as_os_str(),
+                        image.args,
+                    )?,
+                };
+            let maps = self.broker.read_proc(pid, "maps")?;
+            let names = maps
+                .split(|byte| *byte == b'\n')
+                .filter_map(|line| Some(&line[line.iter().position(|byte| *byte == b'/')?..]));
+            self.judge_loaders(
+                names.map(|name| {
+                    OsStr::from_bytes(name.strip_suffix(DELETED).unwrap_or(name)).into()
+                }),
+                &mut outcome,
+            );
+            Ok::<_, Errno>(outcome)
         };
-        let outcome = if self.loaded_as_judged(pid, &judged) { Ok(judged) } else { actual() };
-        let loader = self.permit_mapped_files(pid, &actor);
-        if loader.and(outcome).and_then(|outcome| self.record_exec(actor, outcome)).is_err() {
+        let outcome = match actual() {
+            Ok(outcome) => outcome,
+            // Only a process that is dying has no program.
+            Err(Errno::NOENT | Errno::SRCH) if self.image(pid).is_err() => return judged,
+            Err(_) => {
+                Outcome { judgement: Judgement::wall("what was loaded cannot be judged"), ..judged }
+            }
+        };
+        if outcome.judgement.blocks(self.broker.policy.audits()) {
             _ = kill(pid, Signal::SIGKILL);
         }
+        outcome
     }
 
     /// A program names its own loader, which the kernel maps with no open that we could see.
-    fn permit_mapped_files(&self, pid: Pid, actor: &Actor) -> Result<()> {
-        let maps = self.broker.read_proc(pid, "maps")?;
-        let lines = maps.split(|byte| *byte == b'\n');
-        let mut names: Vec<_> = lines
-            .filter_map(|line| Some(&line[line.iter().position(|byte| *byte == b'/')?..]))
-            .collect();
-        names.dedup();
-        let files = &self.broker.policy.files;
-        for name in names {
-            let path = Path::new(OsStr::from_bytes(name.strip_suffix(DELETED).unwrap_or(name)));
-            let ruling = self.ruling(path, Access::Read, true);
-            if ruling.blocks(self.broker.policy.audits()) {
-                return self.decide_for(
-                    actor.clone(),
-                    Action::Exec,
-                    name.into(),
-                    files.explain(path, Access::Read, true, ruling),
-                );
-            }
+    fn judge_loaders(&self, mut paths: impl Iterator<Item = PathBuf>, outcome: &mut Outcome) {
+        let policy = self.broker.policy;
+        let denial = |path: PathBuf| {
+            Some((self.ruling(&path, Access::Read, true), path))
+                .filter(|(ruling, _)| ruling.blocks(policy.audits()))
+        };
+        if let Some((ruling, path)) =
+            paths.find_map(denial).filter(|_| !outcome.judgement.blocks(policy.audits()))
+        {
+            outcome.judgement = policy.explain(&path, Access::Read, true, ruling);
+            outcome.subject = Invocation { paths: vec![path], args: Vec::new() };
         }
-        Ok(())
     }
 
     fn image(&self, pid: Pid) -> Result<(Found, Image)> {
@@ -196,18 +200,39 @@ impl Caller<'_> {
         called: &OsStr,
         args: Vec<OsString>,
     ) -> Result<Outcome> {
-        let mut first = Some(file);
-        let look = |path: &OsStr| match first.take() {
-            Some(file) => Ok(self.program(at, &file)),
-            None => self
-                .find(&At::cwd(path), true)
-                .map(|file| self.program(&At::cwd(path), &file))
-                .map_err(Errno::from),
+        let (mut first, mut loaders) = (Some(file), Vec::new());
+        let look = |path: &OsStr| {
+            let (at, file) = match first.take() {
+                Some(file) => (at.clone(), file),
+                None => (At::cwd(path), self.find(&At::cwd(path), true)?),
+            };
+            let (head, loader) = self.read_program(&file).unwrap_or_default();
+            loaders
+                .extend(loader.and_then(|it| self.find(&At::cwd(it), true).ok()).map(|it| it.path));
+            Ok::<_, Errno>(Program { paths: self.names(&at, &file), head })
         };
-        self.broker.policy.exec.judge(called, args, &self.broker.policy.files, look)
+        let mut outcome =
+            self.broker.policy.exec.judge(called, args, &self.broker.policy.files, look)?;
+        self.judge_loaders(loaders.into_iter(), &mut outcome);
+        Ok(outcome)
     }
 
-    fn program(&self, at: &At, file: &Found) -> Program {
+    /// A program's first bytes, and the loader that it asks for.
+    fn read_program(&self, file: &Found) -> Option<(Vec<u8>, Option<PathBuf>)> {
+        // What a denied file says must not come out as the name of its interpreter.
+        if !is_program(&file.stat)
+            || self.ruling(&file.path, Access::Read, true).blocks(self.broker.policy.audits())
+        {
+            return None;
+        }
+        let file = self.broker.reopen(file, OFlags::RDONLY).ok()?;
+        let head = elf::read_at(&file, 0, HEAD_LEN)?;
+        let loader = elf::loader(&file, &head);
+        Some((head, loader))
+    }
+
+    /// The symlinks that a program is called through, then the file itself.
+    fn names(&self, at: &At, file: &Found) -> Vec<PathBuf> {
         let (mut paths, mut at) = (Vec::new(), at.clone());
         while paths.len() < MAX_LINKS && at.path != file.path {
             let Some(link) = self
@@ -222,18 +247,7 @@ impl Caller<'_> {
             paths.push(link.path);
         }
         paths.push(file.path.clone());
-
-        let mut head = Vec::with_capacity(HEAD_LEN);
-        // What a denied file says must not come out as the name of its interpreter.
-        if is_program(&file.stat)
-            && !self.ruling(&file.path, Access::Read, true).blocks(self.broker.policy.audits())
-        {
-            _ = self
-                .broker
-                .reopen(file, OFlags::RDONLY)
-                .and_then(|fd| rustix::io::read(fd, rustix::buffer::spare_capacity(&mut head)));
-        }
-        Program { paths, head }
+        paths
     }
 
     /// All but the first.

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use agent_run_matcher::Ruling;
 use agent_run_policy::git::{ControlFile, Vetting};
@@ -19,18 +19,18 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::caller::Caller;
 use super::lookup::{Found, Place, identity, is_program, kind};
-use super::{Reply, from_io, lock};
+use super::{Identity, Reply, from_io, lock};
 
-const POINTER_FD: i32 = match i32::from_str_radix(env!("POINTER_FD"), 10) {
+const STAND_IN_FD: i32 = match i32::from_str_radix(env!("STAND_IN_FD"), 10) {
     Ok(fd) => fd,
-    Err(_) => panic!("the build script sets POINTER_FD"),
+    Err(_) => panic!("the build script sets STAND_IN_FD"),
 };
 
 const MAX_CONTENT: u64 = 1 << 20;
-const MAX_OPEN_POINTERS: usize = 64;
+const MAX_REMEMBERED: usize = 64;
 
 impl Caller<'_> {
-    fn control_file(&self, path: &Path, ruling: Ruling) -> Option<ControlFile> {
+    pub fn control_file(&self, path: &Path, ruling: Ruling) -> Option<ControlFile> {
         ControlFile::at(path)
             .filter(|_| !ruling.allowed && self.broker.policy.files.is_git_guard(ruling))
     }
@@ -77,37 +77,42 @@ impl Caller<'_> {
         rustix::fs::unlinkat(&from.directory, &from.name, AtFlags::empty()).map(|()| true)
     }
 
+    pub fn is_own_control_file(&self, found: &Found) -> bool {
+        ControlFile::at(&found.path).is_some()
+            && lock(&self.broker.control_files_made).contains(&made(&found.stat, &found.path))
+    }
+
     /// Whether this is a `.git` or `commondir` file, which git writes in place and in one piece.
     pub fn is_pointer(&self, path: &Path, ruling: Ruling) -> bool {
         self.control_file(path, ruling).is_some_and(|control| control != ControlFile::Settings)
     }
 
     /// Answers with a stand-in that takes no data, as the one descriptor whose writes are trapped.
-    pub fn open_pointer(&self, place: Place, flags: OFlags) -> Result<Reply> {
-        if self.file(POINTER_FD).err() != Some(Errno::BADF) {
+    pub fn open_control_file(&self, place: Place, flags: OFlags) -> Result<Reply> {
+        if self.file(STAND_IN_FD).err() != Some(Errno::BADF) {
             return Err(Errno::MFILE);
         }
         let fd = rustix::fs::memfd_create(
-            "git-pointer",
+            "git-control-file",
             MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
         )?;
         rustix::fs::fcntl_add_seals(&fd, SealFlags::WRITE | SealFlags::GROW | SealFlags::SEAL)?;
-        let mut pointers = lock(&self.broker.pointers);
-        if pointers.len() == MAX_OPEN_POINTERS {
-            pointers.remove(0);
+        let mut stand_ins = lock(&self.broker.stand_ins);
+        if stand_ins.len() == MAX_REMEMBERED {
+            stand_ins.remove(0);
         }
-        pointers.push((identity(&fstat(&fd)?), place));
+        stand_ins.push((identity(&fstat(&fd)?), place));
         Ok(Reply::File {
             fd,
-            number: Some(POINTER_FD),
+            number: Some(STAND_IN_FD),
             close_on_exec: flags.contains(OFlags::CLOEXEC),
         })
     }
 
-    pub fn write_pointer(&self, address: u64, len: u64) -> Result<Reply> {
-        let stand_in = identity(&fstat(self.file(POINTER_FD)?)?);
+    pub fn write_control_file(&self, address: u64, len: u64) -> Result<Reply> {
+        let stand_in = identity(&fstat(self.file(STAND_IN_FD)?)?);
         let open =
-            lock(&self.broker.pointers).extract_if(.., |(known, _)| *known == stand_in).next();
+            lock(&self.broker.stand_ins).extract_if(.., |(known, _)| *known == stand_in).next();
         // Any other file that has come to this number was judged when it was opened.
         let Some((_, opened)) = open else { return Ok(Reply::Proceed) };
         let content = self.read_bytes(address, len.min(MAX_CONTENT) as usize)?;
@@ -122,7 +127,13 @@ impl Caller<'_> {
         let place = Place { path, ..opened };
         self.vet(&place, ControlFile::at(&place.path).ok_or(Errno::ACCESS)?, Some(&content))?;
         let mode = Mode::from(0o666) - self.adopt_umask()?;
+        let is_new = place.occupant().is_err();
         install(&place.directory, &place.name, mode, &mut content.as_slice())?;
+        let mut known = lock(&self.broker.control_files_made);
+        if known.len() == MAX_REMEMBERED {
+            known.remove(0);
+        }
+        known.extend(is_new.then_some(made(&place.occupant()?, &place.path)));
         Ok(Reply::Value(content.len() as i64))
     }
 
@@ -133,11 +144,19 @@ impl Caller<'_> {
             Err(errno) => Some(format!("it cannot be vetted: {errno}")),
         };
         let Some(objection) = objection else { return Ok(()) };
-        let mut judgement =
-            files.explain(path, Access::Write, false, self.ruling(path, Access::Write, false));
+        let mut judgement = self.broker.policy.explain(
+            path,
+            Access::Write,
+            false,
+            self.ruling(path, Access::Write, false),
+        );
         judgement.reason = format!("{objection}: {}", judgement.reason);
         self.decide(Action::Write, path.as_os_str().as_bytes().into(), judgement)
     }
+}
+
+fn made(stat: &Stat, path: &Path) -> (Identity, PathBuf) {
+    (identity(stat), path.into())
 }
 
 /// The content of the regular file at `place`, or `None` if nothing is there.

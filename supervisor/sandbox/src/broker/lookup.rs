@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use agent_run_matcher::event::DELETED;
 use rustix::fs::{
-    AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Stat, fstat, openat, openat2, readlinkat,
-    statat,
+    AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Stat, StatxFlags, fstat, openat, openat2,
+    readlinkat, statat, statx,
 };
 use rustix::io::{Errno, Result};
 use rustix::path::DecInt;
@@ -233,7 +233,7 @@ impl Caller<'_> {
             }
             let link = self.broker.name_of(next.as_fd())?;
             let jump = || openat(&here, &name, HANDLE, Mode::empty());
-            let target = match self.owner(&link)? {
+            let target = match self.owner(&link) {
                 Some(owner) => {
                     let file = match owner {
                         Owner::Caller => jump(),
@@ -261,24 +261,30 @@ impl Caller<'_> {
     fn own_descriptor(&self, directory: &OwnedFd, name: &OsStr) -> Result<OwnedFd> {
         let path = self.broker.name_of(directory.as_fd())?;
         match name.to_str().and_then(|name| name.parse().ok()) {
-            Some(fd) if path.ends_with("fd") && self.owner(&path)? == Some(Owner::Caller) => {
+            Some(fd) if path.ends_with("fd") && self.owner(&path) == Some(Owner::Caller) => {
                 self.file(fd).map_err(|_| Errno::NOENT)
             }
             _ => Err(Errno::ACCESS),
         }
     }
 
-    pub fn owner(&self, path: &Path) -> Result<Option<Owner>> {
-        let first = path.strip_prefix("/proc").ok().and_then(|rest| rest.iter().next()?.to_str());
-        let Some(pid) = first.and_then(|name| name.parse::<u32>().ok()) else { return Ok(None) };
+    pub fn owner(&self, path: &Path) -> Option<Owner> {
+        let within = path.strip_prefix("/proc").ok()?;
+        let number = |at| within.iter().nth(at)?.to_str()?.parse::<i32>().ok();
+        // In `/proc/A/task/B` it is B that counts, and A may be gone by now.
+        let thread = number(2).filter(|_| within.iter().nth(1).is_some_and(|it| it == "task"));
+        number(0).map(|process| self.owner_of(thread.unwrap_or(process)))
+    }
+
+    pub fn owner_of(&self, pid: i32) -> Owner {
         let is_thread_of =
             |process| statat(&self.broker.proc, format!("{process}/task/{pid}"), AtFlags::empty());
         // Anything but a clear "no" counts as the broker's own, which is the most guarded.
-        Ok(Some(match is_thread_of(1) {
+        match is_thread_of(1) {
             Err(Errno::NOENT) if is_thread_of(self.thread.as_raw()).is_ok() => Owner::Caller,
             Err(Errno::NOENT) => Owner::Other,
             _ => Owner::Broker,
-        }))
+        }
     }
 }
 
@@ -309,8 +315,20 @@ impl Broker<'_> {
     }
 }
 
-/// Whether `found.path` leads to the file, as it does not for one outside the run's mounts.
-pub fn is_at_its_path(found: &Found) -> bool {
+/// Whether the file is on none of the run's mounts, so that its path means something else in the run.
+pub fn is_foreign(found: &Found) -> bool {
+    if !found.by_descriptor || found.stat.st_nlink == 0 || is_at_its_path(found) {
+        return false;
+    }
+    // It may only have lost the name that it was opened by.
+    let mount = |base, path: &Path| {
+        statx(base, path, AtFlags::EMPTY_PATH, StatxFlags::MNT_ID).ok().map(|it| it.stx_mnt_id)
+    };
+    mount(found.fd.as_fd(), Path::new(""))
+        != found.path.ancestors().skip(1).find_map(|directory| mount(CWD, directory))
+}
+
+fn is_at_its_path(found: &Found) -> bool {
     statat(CWD, &found.path, AtFlags::SYMLINK_NOFOLLOW)
         .is_ok_and(|stat| identity(&stat) == identity(&found.stat))
 }

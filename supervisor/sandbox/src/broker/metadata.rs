@@ -128,13 +128,19 @@ impl Caller<'_> {
         if !found.path.is_absolute() {
             return Ok(());
         }
-        if self.owner(&found.path)? == Some(Owner::Broker) {
+        if self.owner(&found.path) == Some(Owner::Broker) {
             return Err(Errno::ACCESS);
         }
         self.refuse_foreign(found)?;
         match change {
             _ if found.kind() == FileType::Directory => self.permit_directory(&found.path),
             Change::Mode(mode) if self.is_file_mode_probe(found, *mode) => Ok(()),
+            // `cp -a` and its like finish a copy this way.
+            Change::Mode(_) | Change::Owner(..) | Change::Times(_)
+                if self.is_own_control_file(found) =>
+            {
+                Ok(())
+            }
             _ => self.permit(&found.path, Access::Write, is_program(&found.stat)),
         }
     }

@@ -7,6 +7,7 @@
 
 mod caller;
 mod decode;
+mod elf;
 mod entry;
 mod exec;
 mod git;
@@ -21,18 +22,18 @@ mod wait;
 use std::collections::{HashMap, HashSet};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, PoisonError, RwLock};
+use std::sync::{Mutex, RwLock};
 
 use agent_run_policy::Policy;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, Result};
 
-use crate::Plan;
 use crate::init::Lines;
 use crate::mirror::Request;
 use crate::reaper::Reaper;
 use crate::sys::seccomp::Listener;
 use crate::walls::landlock;
+use crate::{Plan, lock};
 
 pub use git::install;
 pub use socket::internet_address;
@@ -60,8 +61,10 @@ pub struct Broker<'a> {
     keeper_turn: Mutex<()>,
     /// The sockets that the run has bound, each held open so that its inode number is not reused.
     bound: Mutex<HashMap<Identity, OwnedFd>>,
-    /// Git's pointer files that are open and not yet written, by their stand-in.
-    pointers: Mutex<Vec<(Identity, lookup::Place)>>,
+    /// Git's control files that are open and not yet written, by their stand-in.
+    stand_ins: Mutex<Vec<(Identity, lookup::Place)>>,
+    /// The latest of those that did not exist before.
+    control_files_made: Mutex<Vec<(Identity, PathBuf)>>,
     reported_missing: Mutex<HashSet<PathBuf>>,
 }
 
@@ -109,7 +112,8 @@ impl<'a> Broker<'a> {
             names: RwLock::default(),
             keeper_turn: Mutex::default(),
             bound: Mutex::default(),
-            pointers: Mutex::default(),
+            stand_ins: Mutex::default(),
+            control_files_made: Mutex::default(),
             reported_missing: Mutex::default(),
         };
         // Only a matter of speed, on the kernels that have it.
@@ -123,6 +127,7 @@ impl<'a> Broker<'a> {
 
     fn serve(&self, caller: &caller::Caller) {
         let id = caller.id;
+        self.reaper.await_resumption();
         // An answer fails only if the caller has died.
         _ = match decode::dispatch(caller) {
             Ok(Reply::Value(value)) => self.listener.answer(id, Ok(value)),
@@ -149,11 +154,6 @@ impl<'a> Broker<'a> {
             _ => Err(Errno::IO),
         }
     }
-}
-
-/// A panic ends the process, so no lock is ever found poisoned.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn from_io(error: std::io::Error) -> Errno {

@@ -13,7 +13,7 @@ use rustix::stdio;
 use super::Reply;
 use super::caller::Caller;
 use super::lookup::{
-    At, Found, MAX_LINKS, Miss, Owner, Place, identity, is_at_its_path, is_program, kind,
+    At, Found, MAX_LINKS, Miss, Owner, Place, identity, is_foreign, is_program, kind,
 };
 use crate::mirror::Request;
 use crate::walls::identity::without_ptrace;
@@ -93,8 +93,8 @@ impl Caller<'_> {
     fn create(&self, place: Place, flags: OFlags, mode: Mode) -> Result<Reply> {
         let program = mode.bits() & 0o111 != 0;
         let ruling = self.ruling(&place.path, Access::Write, program);
-        if self.is_pointer(&place.path, ruling) {
-            return self.open_pointer(place, flags);
+        if self.control_file(&place.path, ruling).is_some() {
+            return self.open_control_file(place, flags);
         }
         self.enforce(&place.path, Access::Write, program, ruling)?;
         let umask = self.adopt_umask()?;
@@ -144,7 +144,7 @@ impl Caller<'_> {
             _ if writes => {
                 let ruling = self.ruling(&found.path, Access::Write, is_program(&found.stat));
                 if flags.contains(OFlags::TRUNC) && self.is_pointer(&found.path, ruling) {
-                    return self.open_pointer(self.place(&At::cwd(&found.path))?, flags);
+                    return self.open_control_file(self.place(&At::cwd(&found.path))?, flags);
                 }
                 self.refuse_foreign(found)?;
                 self.enforce(&found.path, Access::Write, is_program(&found.stat), ruling)?;
@@ -153,13 +153,18 @@ impl Caller<'_> {
         }
 
         let reopen = || self.broker.reopen(found, flags);
-        let fd = match (found.kind(), self.owner(&found.path)?) {
+        let fd = match (found.kind(), self.owner(&found.path)) {
             (_, Some(Owner::Broker))
                 if writes || !PUBLIC.iter().any(|name| found.path.ends_with(name)) =>
             {
                 Err(Errno::ACCESS)
             }
-            (_, Some(Owner::Other)) => without_ptrace(reopen),
+            (_, Some(Owner::Other)) => {
+                // A process that has just loaded a denied program must be dead before its memory can be opened.
+                let _verified =
+                    found.path.ends_with("mem").then(|| self.broker.reaper.await_tracers());
+                without_ptrace(reopen)
+            }
             (FileType::Fifo, _) if !flags.contains(OFlags::NONBLOCK) => self.interruptibly(reopen),
             (FileType::CharacterDevice, _) if is_terminal(found) => {
                 // Whatever the path has become, the command's Landlock layer lets it write to
@@ -176,7 +181,7 @@ impl Caller<'_> {
 
     /// A file from outside the run's mounts has a path that means something else inside them.
     pub fn refuse_foreign(&self, found: &Found) -> Result<()> {
-        if !found.by_descriptor || found.stat.st_nlink == 0 || is_at_its_path(found) {
+        if !is_foreign(found) {
             return Ok(());
         }
         self.decide(

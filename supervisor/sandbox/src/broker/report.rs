@@ -11,7 +11,7 @@ use rustix::io::{Errno, Result};
 use super::caller::Caller;
 use super::lookup::Miss;
 use super::{from_io, lock};
-use crate::{Actor, Channel, Notice, Report};
+use crate::{Actor, Channel, Notice, Report, sys};
 
 /// How much of a command line is recorded.
 const MAX_TARGET: usize = 16 << 10;
@@ -37,7 +37,7 @@ impl Caller<'_> {
         if ruling.allowed {
             return Ok(());
         }
-        let judgement = self.broker.policy.files.explain(path, access, program, ruling);
+        let judgement = self.broker.policy.explain(path, access, program, ruling);
         self.decide(access.into(), path.as_os_str().as_bytes().into(), judgement)
     }
 
@@ -58,7 +58,7 @@ impl Caller<'_> {
             target.extend(b"...");
         }
         let blocks = judgement.blocks(self.broker.policy.audits());
-        self.tell(Report { actor, notice: Notice::Decided { action, target, judgement } }, blocks)?;
+        self.tell(Report { actor, notice: Notice::Decided { action, target, judgement } }, blocks);
         if blocks { Err(Errno::ACCESS) } else { Ok(()) }
     }
 
@@ -79,24 +79,30 @@ impl Caller<'_> {
             }
             if reported.insert(path.clone()) {
                 drop(reported);
-                _ = self.notify(Notice::Missing { action, path: path.into() });
+                self.notify(Notice::Missing { action, path: path.into() });
             }
         }
         Errno::NOENT
     }
 
     /// Tells of something that the supervisor may find to be a denial.
-    pub fn notify(&self, notice: Notice) -> Result<()> {
-        self.tell(Report { actor: self.actor(), notice }, true)
+    pub fn notify(&self, notice: Notice) {
+        self.tell(Report { actor: self.actor(), notice }, true);
     }
 
     /// While the supervisor is behind, this blocks, and so holds the caller back. When a violation
     /// pauses or kills the run, it also waits until the supervisor has done so.
-    fn tell(&self, report: Report, may_violate: bool) -> Result<()> {
-        if !may_violate || self.broker.policy.on_violation == OnViolation::Deny {
-            return self.broker.lines.reports.send(&report, &[]).map_err(from_io);
+    fn tell(&self, report: Report, may_violate: bool) {
+        let told = match may_violate && self.broker.policy.on_violation != OnViolation::Deny {
+            true => {
+                self.ask(&report).and_then(|answer| answer.receive().map(drop).map_err(from_io))
+            }
+            false => self.broker.lines.reports.send(&report, &[]).map_err(from_io),
+        };
+        // A run that cannot be recorded does not go on.
+        if told.is_err() {
+            sys::process::exit(1);
         }
-        self.ask(&report)?.receive().map(drop).map_err(from_io)
     }
 
     /// Sends a report with a channel for its answer.

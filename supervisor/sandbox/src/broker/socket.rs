@@ -13,7 +13,7 @@ use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 
 use super::caller::Caller;
-use super::lookup::{At, identity, through_proc};
+use super::lookup::{At, identity, is_foreign, through_proc};
 use super::{DONE, Reply, from_io, lock};
 use crate::{Notice, Report, sys};
 
@@ -67,7 +67,7 @@ impl Caller<'_> {
             if !own {
                 return self.connect_out(&socket, address, &raw);
             }
-            self.notify(Notice::Loopback(address))?;
+            self.notify(Notice::Loopback(address));
         }
         if self.broker.unix_is_walled {
             return Ok(Reply::Proceed);
@@ -121,7 +121,7 @@ impl Caller<'_> {
             return Err(Errno::CONNREFUSED);
         }
         if !lock(&self.broker.bound).contains_key(&identity(&found.stat)) {
-            let judgement = match found.by_descriptor && !super::lookup::is_at_its_path(&found) {
+            let judgement = match is_foreign(&found) {
                 true => Judgement::wall("the socket is outside the run"),
                 false => self.broker.policy.net.judge_unix(&found.path),
             };

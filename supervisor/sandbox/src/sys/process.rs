@@ -81,6 +81,14 @@ pub fn interrupt_on(signal: Signal) -> Result<()> {
     unsafe { sigaction(signal, &action) }.map(drop).map_err(from_nix)
 }
 
+/// Stops ignoring SIGCHLD, if we were started so. The kernel would discard our children's statuses.
+pub fn keep_child_statuses() -> Result<()> {
+    // SAFETY: the default disposition runs no code of ours.
+    unsafe { nix::sys::signal::signal(Signal::SIGCHLD, SigHandler::SigDfl) }
+        .map(drop)
+        .map_err(from_nix)
+}
+
 /// What happened to a child or tracee. `nix` cannot express a real-time signal here.
 #[derive(Clone, Copy, Debug)]
 pub struct Change {
