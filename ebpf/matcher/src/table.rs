@@ -11,7 +11,7 @@ pub const LISTS: usize = 14;
 
 /// The lists that a path is matched against. `Ceiling*` lists hold the host's policy and
 /// `agent-run`'s own guards: they are judged separately, and audit mode does not relax them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum List {
     Read,
     Write,

@@ -1,5 +1,6 @@
 //! What takes root: loading the eBPF programs, and enrolling a run with them.
 
+mod btf;
 mod cgroup;
 mod events;
 mod offsets;

@@ -2,12 +2,13 @@
 
 use agent_run_matcher::event::Offsets;
 use anyhow::{Context, Result};
-use btf_rs::{Btf, Type};
+
+use crate::btf::Btf;
 
 pub fn read(raw: &[u8]) -> Result<Offsets> {
-    let btf = Btf::from_bytes(raw).context("cannot parse the kernel's BTF")?;
+    let btf = Btf::parse(raw).context("cannot parse the kernel's BTF")?;
     let of = |path: &str| {
-        offset(&btf, path)
+        btf.offset(path)
             .with_context(|| format!("this kernel has no {path}; use `--decider broker`"))
     };
     Ok(Offsets {
@@ -23,34 +24,5 @@ pub fn read(raw: &[u8]) -> Result<Offsets> {
         socket_type: of("socket.type")?,
         socket_sock: of("socket.sk")?,
         sock_net: of("sock.__sk_common.skc_net")?,
-    })
-}
-
-/// `path` is a structure's name, then the members to go through.
-fn offset(btf: &Btf, path: &str) -> Option<u32> {
-    let mut names = path.split('.');
-    let structure = btf
-        .resolve_types_by_name(names.next()?)
-        .ok()?
-        .into_iter()
-        .find(|it| matches!(it, Type::Struct(_)))?;
-    let step = |(bits, within): (u32, Type), name| {
-        member(btf, &within, name).map(|(more, found)| (bits + more, found))
-    };
-    names.try_fold((0, structure), step).map(|(bits, _)| bits / 8)
-}
-
-/// Looks inside anonymous structures and unions too, as C does.
-fn member(btf: &Btf, within: &Type, name: &str) -> Option<(u32, Type)> {
-    let (Type::Struct(fields) | Type::Union(fields)) = within else { return None };
-    fields.members.iter().find_map(|field| {
-        let kind = btf.resolve_chained_type(field).ok()?;
-        match btf.resolve_name(field).unwrap_or_default() {
-            found if found == name => Some((field.bit_offset(), kind)),
-            found if found.is_empty() => {
-                member(btf, &kind, name).map(|(bits, kind)| (field.bit_offset() + bits, kind))
-            }
-            _ => None,
-        }
     })
 }

@@ -27,7 +27,7 @@ mod text;
 pub mod view;
 
 pub use agent_run_matcher::Access;
-pub use automaton::Automaton;
+pub use automaton::{Automaton, Unstored};
 pub use context::{Context, PROJECT_POLICY, find_workspace};
 pub use document::{Mode, OnViolation};
 pub use error::Error;

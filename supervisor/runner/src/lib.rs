@@ -3,6 +3,7 @@
 //! The main thread starts the sandbox and then tends its signals and terminal. A second thread
 //! hears what the deciders report and runs the gateway. A third writes the record.
 
+mod compiled;
 mod connection;
 mod decider;
 mod doctor;
@@ -59,6 +60,10 @@ pub struct Outcome {
 
 /// Runs the command to its end. The caller has one thread, and has made the state directory.
 pub fn run(request: &Request) -> Result<Outcome> {
+    for unstored in &request.policy.files.automaton.unstored {
+        _ = compiled::store(unstored)
+            .inspect_err(|error| log::info!("cannot cache the compiled policy: {error}"));
+    }
     let signals = Signals::catch()?;
     let decider = Decider::choose(request.decider, &request.policy)?;
     if let Some(outcome) = attempt(request, decider, &signals)? {

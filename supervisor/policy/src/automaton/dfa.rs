@@ -5,10 +5,11 @@ use std::rc::Rc;
 use agent_run_matcher::{Cell, Matches};
 use rustc_hash::FxHashMap;
 
+use super::lane::Lane;
 use super::nfa::{Nfa, NodeId, Repeat};
 use crate::Error;
 
-const MAX_STATES: usize = 1_000_000;
+const MAX_STATES: usize = 500_000;
 /// NFA nodes visited, which bounds the time until a refusal.
 const MAX_WORK: usize = 12_000_000;
 /// How many places are tried for a row before it goes at the end of the table.
@@ -24,11 +25,10 @@ struct Row {
     edges_end: usize,
 }
 
-pub struct Compiler {
-    pub cells: Vec<Cell>,
-    pub matches: Vec<Matches>,
+struct Compiler {
+    cells: Vec<Cell>,
+    matches: Vec<Matches>,
     known_matches: FxHashMap<Matches, u32>,
-    states: usize,
     work: usize,
 }
 
@@ -54,43 +54,32 @@ impl Subsets {
     }
 }
 
+pub fn compile(nfa: &Nfa) -> Result<Lane, Error> {
+    let mut compiler = Compiler {
+        cells: vec![Cell::VACANT],
+        matches: vec![Matches::default()],
+        known_matches: FxHashMap::from_iter([(Matches::default(), 0)]),
+        work: 0,
+    };
+    let (mut subsets, mut next, mut moves) = (Subsets::default(), Vec::new(), Vec::new());
+    // The empty set is number 0, and becomes state 0.
+    subsets.number(&mut next);
+    nfa.enter(Nfa::ROOT, &mut next);
+    let start = subsets.number(&mut next);
+
+    while let Some(set) = subsets.sets.get(subsets.rows.len()).cloned() {
+        let row = compiler.row(nfa, &set, &mut subsets, &mut moves, &mut next);
+        subsets.rows.push(row);
+        if subsets.sets.len() > MAX_STATES || compiler.work > MAX_WORK {
+            return Err(Error::new("the policy is too big: its path rules need too large a DFA")
+                .help("look for rules with many wildcards, such as `*a????????` or `**/a/**/b`"));
+        }
+    }
+    let start = compiler.pack(&subsets)[start as usize];
+    Ok(Lane { cells: compiler.cells, matches: compiler.matches, start })
+}
+
 impl Compiler {
-    pub fn new() -> Compiler {
-        Compiler {
-            cells: vec![Cell::VACANT],
-            matches: vec![Matches::default()],
-            known_matches: FxHashMap::from_iter([(Matches::default(), 0)]),
-            states: 0,
-            work: 0,
-        }
-    }
-
-    /// Adds one lane to the tables, and returns its start state.
-    pub fn compile(&mut self, nfa: &Nfa) -> Result<u32, Error> {
-        let mut subsets = Subsets::default();
-        let mut next = Vec::new();
-        // The empty set is number 0, and becomes state 0.
-        subsets.number(&mut next);
-        nfa.enter(Nfa::ROOT, &mut next);
-        let start = subsets.number(&mut next);
-
-        let mut moves = Vec::new();
-        while let Some(set) = subsets.sets.get(subsets.rows.len()).cloned() {
-            let row = self.row(nfa, &set, &mut subsets, &mut moves, &mut next);
-            subsets.rows.push(row);
-            if self.states + subsets.sets.len() > MAX_STATES || self.work > MAX_WORK {
-                return Err(Error::new(
-                    "the policy is too big: its path rules need too large a DFA",
-                )
-                .help(
-                    "look for rules with many wildcards, such as `*a????????` or `a/**/b/**/c`",
-                ));
-            }
-        }
-        self.states += subsets.sets.len();
-        Ok(self.pack(&subsets)[start as usize])
-    }
-
     fn row(
         &mut self,
         nfa: &Nfa,
@@ -158,7 +147,7 @@ impl Compiler {
         Row { matches, default, edges_end: subsets.edges.len() }
     }
 
-    /// Interleaves the rows at the end of the table, and returns each one's state.
+    /// Interleaves the rows in one table, and returns each one's state.
     fn pack(&mut self, subsets: &Subsets) -> Vec<u32> {
         let edges = |number: usize| {
             &subsets.edges[subsets.rows[number - 1].edges_end..subsets.rows[number].edges_end]

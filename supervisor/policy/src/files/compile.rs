@@ -63,7 +63,9 @@ pub(crate) fn compile(
         }
     }
     Ok(FileRules {
-        automaton: builder.build().map_err(|error| blame(error, &table.entries))?,
+        automaton: builder
+            .build(&context.state_dir.join("compiled"))
+            .map_err(|error| blame(error, &table.entries))?,
         entries: table.entries,
         has_read_exceptions,
         workspace: context.workspace.clone(),

@@ -1,0 +1,89 @@
+//! One lane's tables, and their cache.
+//!
+//! A lane is a pure function of its patterns, so it is stored under their digest: an entry can be
+//! missing, but never stale. The cache is in the state directory, where no run can write.
+
+use std::fs::File;
+use std::hash::{Hash, Hasher};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use agent_run_matcher::{Cell, Entry, LISTS, List, Matches};
+use bytemuck::{bytes_of, bytes_of_mut, cast_slice, cast_slice_mut, zeroed_vec};
+use sha2::{Digest, Sha256};
+
+use super::dfa;
+use super::nfa::Nfa;
+use crate::Error;
+use crate::glob::PathGlob;
+
+/// Changes whenever the tables' meaning does.
+const FORMAT: u32 = 1;
+
+/// A smaller lane is compiled faster than it is stored.
+const WORTH_STORING: usize = 8192;
+
+pub type Pattern<'a> = (&'a PathGlob, List, Entry);
+
+/// State 0 and matches 0 mean nothing, as in the whole automaton.
+pub struct Lane {
+    pub cells: Vec<Cell>,
+    pub matches: Vec<Matches>,
+    pub start: u32,
+}
+
+/// A compiled lane that the caller may store, to save the next launch the work.
+#[derive(Clone, Debug)]
+pub struct Unstored {
+    pub path: PathBuf,
+    pub content: Vec<u8>,
+}
+
+impl Lane {
+    pub fn obtain(patterns: &[Pattern], cache: &Path) -> Result<(Lane, Option<Unstored>), Error> {
+        let mut key = Key(Sha256::new());
+        (FORMAT, LISTS, env!("CARGO_PKG_VERSION"), patterns).hash(&mut key);
+        let path = cache.join(format!("{:x}", key.0.finalize()));
+        if let Some(lane) = Lane::read(&path) {
+            return Ok((lane, None));
+        }
+        let mut nfa = Nfa::default();
+        patterns.iter().for_each(|&(glob, list, entry)| nfa.add(glob, list, entry));
+        let lane = dfa::compile(&nfa)?;
+        let unstored =
+            (lane.cells.len() > WORTH_STORING).then(|| Unstored { path, content: lane.encode() });
+        Ok((lane, unstored))
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        let head = [self.start, self.cells.len() as u32, self.matches.len() as u32];
+        [bytes_of(&head), cast_slice(&self.cells), cast_slice(&self.matches)].concat()
+    }
+
+    /// Straight into the tables: a launch spends more on touching fresh memory than on reading.
+    fn read(path: &Path) -> Option<Lane> {
+        let (mut file, mut head) = (File::open(path).ok()?, [0_u32; 3]);
+        file.read_exact(bytes_of_mut(&mut head)).ok()?;
+        let [start, cells, matches] = head.map(|it| it as usize);
+        let size = size_of_val(&head) + cells * size_of::<Cell>() + matches * size_of::<Matches>();
+        (file.metadata().ok()?.len() == size as u64).then_some(())?;
+        let mut lane =
+            Lane { cells: zeroed_vec(cells), matches: zeroed_vec(matches), start: start as u32 };
+        file.read_exact(cast_slice_mut(&mut lane.cells))
+            .and_then(|()| file.read_exact(cast_slice_mut(&mut lane.matches)))
+            .ok()?;
+        Some(lane)
+    }
+}
+
+struct Key(Sha256);
+
+impl Hasher for Key {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0.update(bytes);
+    }
+
+    fn finish(&self) -> u64 {
+        unreachable!("the whole digest is taken instead")
+    }
+}
