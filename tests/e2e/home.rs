@@ -57,7 +57,7 @@ fn credentials_stay_hidden_when_all_of_home_is_granted() {
 fn the_whole_root_can_be_granted() {
     let lab = Lab::with_policy("files.read = ['/']");
     lab.write("../notes", "public");
-    lab.works("cat ~/notes; ls /root/.. /sys; touch here /tmp/x; no touch ~/new; no cat .env; no cat ~/.ssh/id_ed25519; test $$ -lt 10");
+    lab.works("cat ~/notes; ls /sys/class; touch here /tmp/x; no touch ~/new; no cat .env; no cat ~/.ssh/id_ed25519; test $$ -lt 10");
 }
 
 #[test]

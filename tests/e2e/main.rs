@@ -3,6 +3,7 @@
 
 mod support;
 
+mod content;
 mod differential;
 mod ebpf;
 mod exec;
@@ -11,12 +12,15 @@ mod git;
 mod home;
 mod host;
 mod installed;
+mod limits;
 mod modes;
 mod network;
 mod policy;
 mod races;
 mod record;
+mod requests;
 mod runtimes;
+mod secrets;
 mod sockets;
 mod terminal;
 mod walls;

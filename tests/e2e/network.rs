@@ -187,3 +187,113 @@ fn names_resolve_whatever_has_become_of_resolv_conf() {
         }
     });
 }
+
+#[test]
+fn names_and_addresses_work_over_ipv6() {
+    isolated(|| {
+        let lab = Lab::with_policy(
+            "net.allow = ['api.test:8080', '[2001:db8::/64]:8080']\nnet.hosts = { 'api.test' = '::1' }",
+        );
+        lab.host("busybox ip address add 2001:db8::1/128 dev lo");
+        let _server = Server::at("[::]:8080", |mut stream| {
+            stream.read(&mut [0; 4096]).and_then(|_| stream.write_all(b"HTTP/1.0 200 OK\r\n\r\n6"))
+        });
+        assert_eq!(lab.works("curl -sS -6 api.test:8080; curl -sS -4 api.test:8080; curl -sS [2001:db8::1]:8080; no curl -s [2001:db8:1::1]:8080"), "666");
+    });
+}
+
+#[test]
+fn udp_leaves_only_by_an_explicit_grant() {
+    let [named, local, other] = [(); 3].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
+    let [a, b, c] = [&named, &local, &other].map(|socket| socket.local_addr().unwrap().port());
+    for socket in [named, local] {
+        let mut bytes = [0; 9];
+        std::thread::spawn(move || {
+            socket.recv_from(&mut bytes).and_then(|(len, sender)| {
+                socket.send_to(&bytes[..len].to_ascii_uppercase(), sender)
+            })
+        });
+    }
+    let lab = Lab::with_policy(&format!(
+        "net.allow = ['udp:time.test:{a}', 'udp:localhost:{b}', 'time.test:*']\nnet.hosts = {{ 'time.test' = '127.0.0.1' }}"
+    ));
+    lab.python(&format!(
+        "
+import socket
+socket.socket(type=socket.SOCK_DGRAM).sendto(b'x', ('time.test', {c}))
+for address in ('time.test', {a}), ('localhost', {b}):
+    client = socket.socket(type=socket.SOCK_DGRAM)
+    client.connect(address); client.send(b'ping')
+    assert client.recv(9) == b'PING'
+"
+    ));
+    other.set_nonblocking(true).unwrap();
+    assert!(other.recv(&mut [0]).is_err());
+    assert!(lab.events().iter().any(|it| it["target"] == format!("udp:time.test:{a}")));
+}
+
+#[test]
+fn a_published_server_answers_on_the_hosts_loopback_and_nowhere_else() {
+    isolated(|| {
+        let lab = Lab::with_policy("net.publish = [3000, 3001]");
+        lab.host("busybox ip address add 192.0.2.1 dev lo; echo page > index.html");
+        let script = "for address in 0.0.0.0:3000 [::1]:3001 3002; do busybox httpd -p $address; done; curl -s localhost:3000 > inside; read end";
+        let mut run = lab.shell(script).stdin(std::process::Stdio::piped()).spawn().unwrap();
+        crate::support::eventually("the servers listen", || lab.exists("inside"));
+        let shown = lab.host("curl -sS 127.0.0.1:3000 [::1]:3000 127.0.0.1:3001; no curl -s 192.0.2.1:3000; no curl -s 127.0.0.1:3002");
+        assert_eq!(shown, "page\n".repeat(3));
+        lab.sh("true").exits(125).says(&["cannot publish port 3000"]);
+        run.wait().unwrap();
+        assert_eq!(lab.read("inside"), "page\n");
+    });
+}
+
+#[test]
+fn connections_chain_through_the_hosts_proxy() {
+    isolated(|| {
+        let lab = Lab::new();
+        let (site, (sender, asked)) = (crate::support::Site::start(&lab), channel());
+        let port = site.port;
+        let proxy = Server::raw(move |mut client| {
+            let head: Vec<_> = BufReader::new(&client)
+                .lines()
+                .map_while(Result::ok)
+                .take_while(|line| !line.is_empty())
+                .collect();
+            _ = sender.send(head[0].clone());
+            // user:p@ss
+            if !head.contains(&"Proxy-Authorization: Basic dXNlcjpwQHNz".into()) {
+                return client.write_all(b"HTTP/1.1 407 Who?\r\n\r\n");
+            }
+            client.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
+            let server = std::net::TcpStream::connect(("127.0.0.1", port))?;
+            std::thread::scope(|scope| {
+                scope.spawn(|| {
+                    std::io::copy(&mut &client, &mut &server)
+                        .and_then(|_| server.shutdown(std::net::Shutdown::Write))
+                });
+                std::io::copy(&mut &server, &mut &client).map(drop)
+            })
+        });
+        lab.host("echo '127.0.0.1 other.test inner.test' >> /etc/hosts");
+        lab.policy(&format!(
+            "net.allow = ['GET api.test/**', 'inner.test', 'other.test:{port}', 'localhost:{port}']"
+        ));
+        lab.set_env("NO_PROXY", "other.test");
+        lab.set_env("HTTPS_PROXY", format!("http://user:p%40ss@127.0.0.1:{}", proxy.port));
+        let script = format!(
+            "curl -sS https://api.test https://other.test:{port}; no curl -s https://denied.test; no curl -s https://inner.test; test -z \"$HTTPS_PROXY\""
+        );
+        assert_eq!(lab.works(&script), "ok\nok\n");
+        assert_eq!(asked.try_iter().collect::<Vec<_>>(), ["CONNECT api.test:443 HTTP/1.1"]);
+
+        lab.set_env("HTTPS_PROXY", format!("http://user:wrong@127.0.0.1:{}", proxy.port));
+        assert!(
+            !lab.sh("no curl -s https://api.test")
+                .exits(0)
+                .says(&["answered 407"])
+                .stderr
+                .contains("wrong")
+        );
+    });
+}

@@ -126,7 +126,7 @@ fn a_run_in_a_pipeline_reads_the_keyboard_and_its_output_stays_untouched() {
     session.enter("confined sh ask | tee output", "question");
     session.enter("one", "prompt> ");
     assert_eq!(lab.read("output"), "got one\n");
-    session.enter("confined sh -c 'echo wait$((1+1)); sleep 100' | cat", "wait2");
+    session.enter("confined sh -c 'echo wait$((1+1)); exec sleep 100' | cat", "wait2");
     session.press("\u{3}", "prompt> ");
 }
 

@@ -21,13 +21,13 @@ pub struct Options {
     /// How often each workload runs; start-up runs 20 times as often
     #[arg(long, default_value_t = 9)]
     rounds: usize,
-    /// Only the workloads whose name holds this
+    /// Only the workloads whose name holds this; `network` times the gateway instead
     #[arg(default_value = "")]
     only: String,
 }
 
-struct Bench<'a> {
-    home: &'a Path,
+pub struct Bench<'a> {
+    pub home: &'a Path,
     workspace: &'a Path,
     root: bool,
     /// What each contender puts before a command.
@@ -55,6 +55,9 @@ pub fn run(options: &Options) -> Result<()> {
     ];
     let bench = Bench { home, workspace, root, contenders };
 
+    if options.only == "network" {
+        return crate::bench_network::run(&bench, options.rounds);
+    }
     let start = bench.medians(&["/bin/true"], options.rounds * 20)?;
     println!(
         "{:28}{}",
@@ -99,18 +102,10 @@ fn row(name: &str, seconds: [f64; 3], scale: f64, unit: &str) {
 
 impl Bench<'_> {
     fn medians(&self, words: &[&str], rounds: usize) -> Result<[f64; 3]> {
-        let mut times = [const { Vec::new() }; 3];
-        // The first round warms the caches. Each starts with another contender.
-        for round in 0..=rounds {
-            for at in (0..3).map(|at| (at + round) % 3) {
-                let seconds = self.time(&self.contenders[at].1, words)?;
-                times[at].extend((round > 0).then_some(seconds));
-            }
-        }
-        Ok(times.map(|mut it| *it.select_nth_unstable_by(rounds / 2, f64::total_cmp).1))
+        interleave(rounds, |at| self.time(&self.contenders[at].1, words))
     }
 
-    fn time(&self, prefix: &[String], words: &[&str]) -> Result<f64> {
+    pub fn time(&self, prefix: &[String], words: &[&str]) -> Result<f64> {
         let line: Vec<_> = prefix.iter().map(String::as_str).chain(words.iter().copied()).collect();
         let mut command = Command::new(line[0]);
         command
@@ -133,6 +128,21 @@ impl Bench<'_> {
         );
         Ok(seconds)
     }
+}
+
+/// Each contender's median. The first round warms the caches, and each starts with another contender.
+pub fn interleave<const N: usize>(
+    rounds: usize,
+    time: impl Fn(usize) -> Result<f64>,
+) -> Result<[f64; N]> {
+    let mut times = [const { Vec::new() }; N];
+    for round in 0..=rounds {
+        for at in (0..N).map(|at| (at + round) % N) {
+            let seconds = time(at)?;
+            times[at].extend((round > 0).then_some(seconds));
+        }
+    }
+    Ok(times.map(|mut it| *it.select_nth_unstable_by(rounds / 2, f64::total_cmp).1))
 }
 
 fn populate(workspace: &Path) -> Result<()> {

@@ -10,32 +10,35 @@ use crate::shell::{Checked, NOBODY, cargo_builds, command, compile_c, is_root};
 
 /// Leaves out the tests that need what the invoking user has installed for themselves.
 const SHARED_ONLY: [&str; 4] = ["--skip", "installed::agent", "--skip", "installed::packages"];
+const UNPRIVILEGED: [&str; 2] = ["--skip", "installed::as_root"];
 
 pub fn pack(directory: &Path) -> Result<()> {
     fs::create_dir_all(directory)?;
     fs::set_permissions(directory, Permissions::from_mode(0o755))?;
+    fs::copy(cargo_builds("cargo build --release", "agent-run")?, directory.join("agent-run"))?;
     fs::copy(
-        cargo_builds("cargo test --workspace --no-run", "agent-run")?,
-        directory.join("agent-run"),
+        cargo_builds("cargo test --workspace --no-run --test e2e", "e2e")?,
+        directory.join("e2e"),
     )?;
-    fs::copy(cargo_builds("cargo test --workspace --no-run", "e2e")?, directory.join("e2e"))?;
     compile_c("tests/fixtures/probe.c", directory.join("probe"))
 }
 
 pub fn test_on_host(arguments: &[String]) -> Result<()> {
     let bundle = tempfile::tempdir()?;
     pack(bundle.path())?;
-    let other = match is_root()? {
-        true => format!("setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups env"),
-        false => "sudo env".into(),
+    let nobody = format!("setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups env");
+    let settings = match is_root()? {
+        true => [("env", vec![]), (&nobody, [&SHARED_ONLY[..], &UNPRIVILEGED].concat())],
+        false => [("env", UNPRIVILEGED.to_vec()), ("sudo env", SHARED_ONLY.to_vec())],
     };
-    for (user, skipped) in [("env", &[][..]), (&other, &SHARED_ONLY)] {
+    for (user, skipped) in settings {
         println!("end-to-end tests, under `{user}`");
         let mut suite = command(user);
         suite
             .arg(format!("AGENT_RUN_TEST_BUNDLE={}", bundle.path().display()))
             .arg(bundle.path().join("e2e"));
-        suite.args(skipped).args(arguments).current_dir("/").run()?;
+        // Several tests only wait.
+        suite.args(["--test-threads", "4"]).args(skipped).args(arguments).current_dir("/").run()?;
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod bench_network;
 mod bundle;
 mod ebpf;
 mod initramfs;

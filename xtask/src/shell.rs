@@ -48,10 +48,7 @@ pub fn cargo_builds(line: &str, name: &str) -> Result<PathBuf> {
         command(line).args(["--locked", "--message-format=json-render-diagnostics"]).read()?;
     let messages =
         messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
-    let mut built = messages.filter(|it| {
-        it["target"]["name"] == name
-            && (it["profile"]["test"] == true) == (it["target"]["kind"][0] == "test")
-    });
+    let mut built = messages.filter(|it| it["target"]["name"] == name);
     built
         .find_map(|it| it["executable"].as_str().map(PathBuf::from))
         .with_context(|| format!("`{line}` built no {name}"))

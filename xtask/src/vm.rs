@@ -34,8 +34,10 @@ pub fn test(options: &Options) -> Result<()> {
     bundle::pack(&overlay.join("bundle"))?;
     fs::copy("tests/vm/init", overlay.join("init"))?;
     fs::set_permissions(overlay.join("init"), Permissions::from_mode(0o755))?;
+    // The host runs these under the broker too, and nothing in them depends on the kernel.
+    let repeats = "$([ $AGENT_RUN_TEST_DECIDER = ebpf ] || printf ' --skip %s::' content limits policy requests secrets)";
     let suite = format!(
-        "exec e2e --include-ignored --test-threads 2 --skip installed:: {}",
+        "exec e2e --include-ignored --test-threads 2 --skip installed:: {repeats} {}",
         options.arguments.join(" ")
     );
     fs::write(overlay.join("job"), options.shell.as_ref().unwrap_or(&suite))?;

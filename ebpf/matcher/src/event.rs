@@ -40,7 +40,9 @@ pub struct Run {
     pub broker: u32,
     pub audit: u32,
     pub start: [u32; LANES],
-    pub padding: u32,
+    /// Whether a name that a program is called by is enough to deny it. Not if some entry lifts a
+    /// denial by path: that takes the whole chain of links, which only the broker follows.
+    pub judges_names: u32,
 }
 
 /// What a [`Denial`] is about.

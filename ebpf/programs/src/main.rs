@@ -56,6 +56,9 @@ pub fn mmap_file(ctx: LsmContext) -> i32 {
 #[lsm(hook = "bprm_check_security")]
 pub fn bprm_check_security(ctx: LsmContext) -> i32 {
     confine(&ctx, 1, |run| {
+        if run.judges_names == 0 {
+            return ALLOW;
+        }
         Slot::with(|slot| {
             slot.read_called_name(ctx.arg(0));
             match slot.walk(run).program_denial() {

@@ -13,7 +13,7 @@ use aya_ebpf::maps::{Array, RingBuf};
 const MAPPABLE: u32 = 1 << 10;
 
 #[map]
-static RUN: Array<Run> = Array::with_max_entries(1, 0);
+static RUN: Array<Run> = Array::with_max_entries(1, MAPPABLE);
 #[map]
 static CELLS: Array<Cell> = Array::with_max_entries(1, MAPPABLE);
 #[map]

@@ -107,6 +107,9 @@ pub enum Command {
     },
     /// Say whether the policy allows something, and by which rule
     Why {
+        /// For the network: the program that asks
+        #[arg(long, global = true, value_name = "NAME")]
+        program: Option<PathBuf>,
         #[command(subcommand)]
         question: Why,
     },
@@ -139,7 +142,9 @@ pub enum Why {
         #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
         words: Vec<OsString>,
     },
-    /// Connecting to HOST:PORT or unix:PATH
+    /// Making an HTTP request
+    Request { method: OsString, url: OsString },
+    /// Connecting to HOST:PORT, udp:HOST:PORT or unix:PATH
     Connect {
         #[arg(required = true)]
         destinations: Vec<OsString>,

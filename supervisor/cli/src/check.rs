@@ -91,6 +91,7 @@ fn enforcer(rule: &Rule, policy: &Policy, decider: Kind) -> Option<&'static str>
         Key::Private | Key::Cache => "mounts",
         Key::NetAllow | Key::NetDeny if rule.text.contains("unix:") => "broker",
         Key::NetAllow | Key::NetDeny => "network namespace, gateway",
+        Key::ContentDeny | Key::ContentHosts => "gateway",
         Key::EnvPass => "launcher",
         Key::ExpectAllow | Key::ExpectDeny => return None,
     })

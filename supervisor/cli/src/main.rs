@@ -41,7 +41,7 @@ fn dispatch(Arguments { options, command, words }: Arguments) -> anyhow::Result<
         Command::Init => project::init(&options),
         Command::Trust => project::trust(&options),
         Command::Check { target, all } => check::check(&options, target, all),
-        Command::Why { question } => why::why(&options, question),
+        Command::Why { question, program } => why::why(&options, question, program),
         Command::Log { run, runs: false } => log::events(&options, run.as_deref()),
         Command::Log { runs: true, .. } => log::runs(&options),
         Command::Doctor => doctor::doctor(&options),

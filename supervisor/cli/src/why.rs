@@ -1,7 +1,7 @@
 //! `agent-run why`
 
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use agent_run_policy::{Action, Question};
 use agent_run_recorder::{Verdict, text};
@@ -12,19 +12,22 @@ use crate::args::{Options, Why};
 use crate::output::{Output, explanation};
 use crate::setting::Setting;
 
-pub fn why(options: &Options, question: Why) -> Result<i32> {
+pub fn why(options: &Options, question: Why, program: Option<PathBuf>) -> Result<i32> {
     let each = |targets: Vec<OsString>| targets.into_iter().map(|target| vec![target]).collect();
     let (action, targets): (_, Vec<Vec<OsString>>) = match question {
         Why::Read { paths } => (Action::Read, each(paths)),
         Why::Write { paths } => (Action::Write, each(paths)),
         Why::Connect { destinations } => (Action::Connect, each(destinations)),
+        Why::Request { method, url } => (Action::Request, vec![vec![method, url]]),
         Why::Exec { words } => (Action::Exec, vec![split_if_quoted(words)]),
     };
     let (policy, _) = Setting::new(options)?.trusted_policy()?;
     let (mut output, mut all_allowed) = (Output::new(), true);
     for words in targets {
-        let judgement =
-            policy.answer(&Question::new(action, &words, &policy.context.cwd, &policy.context)?);
+        let judgement = policy.answer(
+            &Question::new(action, &words, &policy.context.cwd, &policy.context)?
+                .for_program(program.clone()),
+        );
         let (target, verdict) =
             (text(words.join(" ".as_ref()).as_encoded_bytes()), Verdict::of(judgement.allowed));
         let enforced = judgement.allowed || judgement.blocks(policy.audits());

@@ -14,7 +14,7 @@ use std::os::unix::fs::MetadataExt;
 use agent_run_matcher::event::Run;
 use agent_run_matcher::{Cell, LANES, Matches};
 use anyhow::{Context, Result, bail, ensure};
-use aya::maps::{Array, MapData};
+use aya::maps::Map;
 use aya::programs::links::FdLink;
 use aya::programs::{FExit, Lsm};
 use aya::{Btf, Ebpf, EbpfLoader};
@@ -64,7 +64,7 @@ fn require_root() -> Result<()> {
 
 /// The programs, attached, with one run's tables and an empty cgroup for it.
 pub struct Enforcer {
-    run: Array<MapData, [u8; size_of::<Run>()]>,
+    run: Map,
     pins: OwnedFd,
     cgroup: Cgroup,
 }
@@ -84,8 +84,8 @@ impl Enforcer {
             .map_max_entries("MATCHES", matches.len() as u32)
             .load(OBJECT)
             .context("cannot create the eBPF maps")?;
-        table::fill(map(&ebpf, "CELLS")?, bytemuck::cast_slice(cells))?;
-        table::fill(map(&ebpf, "MATCHES")?, bytemuck::cast_slice(matches))?;
+        table::fill(ebpf.map("CELLS"), bytemuck::cast_slice(cells))?;
+        table::fill(ebpf.map("MATCHES"), bytemuck::cast_slice(matches))?;
 
         let mut links = Vec::new();
         for hook in HOOKS {
@@ -100,7 +100,7 @@ impl Enforcer {
             Err(error) => log::warn!("opens of hidden files will not be recorded: {error:#}"),
         }
         let pins = pin(links).context("cannot pin the eBPF programs")?;
-        let run = ebpf.take_map("RUN").context("no map RUN")?.try_into()?;
+        let run = ebpf.take_map("RUN").context("no map RUN")?;
         Ok((Enforcer { run, pins, cgroup: Cgroup::create()? }, Events::take(&mut ebpf)?))
     }
 
@@ -114,7 +114,13 @@ impl Enforcer {
     }
 
     /// Starts confining the cgroup, all but its process `broker`.
-    pub fn enrol(&mut self, broker: u32, start: [u32; LANES], audit: bool) -> Result<()> {
+    pub fn enrol(
+        &self,
+        broker: u32,
+        start: [u32; LANES],
+        audit: bool,
+        judges_names: bool,
+    ) -> Result<()> {
         let namespace = fs::metadata(format!("/proc/{broker}/ns/pid"))?;
         let run = Run {
             cgroup: self.cgroup.id()?,
@@ -123,18 +129,9 @@ impl Enforcer {
             broker,
             audit: audit.into(),
             start,
-            padding: 0,
+            judges_names: judges_names.into(),
         };
-        self.run
-            .set(0, bytemuck::cast::<_, [u8; size_of::<Run>()]>(run), 0)
-            .context("cannot enrol the run")
-    }
-}
-
-fn map<'a>(ebpf: &'a Ebpf, name: &str) -> Result<&'a MapData> {
-    match ebpf.map(name) {
-        Some(aya::maps::Map::Array(data)) => Ok(data),
-        _ => bail!("no array {name}"),
+        table::fill(Some(&self.run), bytemuck::bytes_of(&run)).context("cannot enrol the run")
     }
 }
 

@@ -2,12 +2,13 @@
 
 use std::os::fd::AsFd;
 
-use aya::maps::MapData;
-use rustix::io::Result;
+use anyhow::{Result, bail};
+use aya::maps::Map;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 /// `map` is mappable, and its values, which are a multiple of 8 bytes long, add up to `content`.
-pub fn fill(map: &MapData, content: &[u8]) -> Result<()> {
+pub fn fill(map: Option<&Map>, content: &[u8]) -> Result<()> {
+    let Some(Map::Array(map)) = map else { bail!("the eBPF object lacks an array") };
     let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: the mapping is new, is as long as `content`, and is not used after it is unmapped.
     unsafe {
@@ -20,6 +21,6 @@ pub fn fill(map: &MapData, content: &[u8]) -> Result<()> {
             0,
         )?;
         std::ptr::copy_nonoverlapping(content.as_ptr(), memory.cast(), content.len());
-        munmap(memory, content.len())
+        Ok(munmap(memory, content.len())?)
     }
 }

@@ -5,7 +5,8 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use agent_run_policy::Judgement;
-use agent_run_policy::net::{Destination, Host};
+use agent_run_policy::net::{Client, Destination, Host, is_public};
+use rustix::net::sockopt;
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -14,12 +15,17 @@ use crate::Gateway;
 
 /// How long one address gets before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(250);
-const GIVE_UP: Duration = Duration::from_secs(30);
+pub const GIVE_UP: Duration = Duration::from_secs(30);
+/// A network that has a proxy often resolves no outside name, and may be slow to say so.
+const LOOKUP_BEHIND_PROXY: Duration = Duration::from_secs(1);
+/// A connection may be silent for ever, so long as its other end is still there.
+const PROBE_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Route {
     pub judgement: Judgement,
     /// What may be dialled: nothing if the judgement blocks, or if the name does not resolve.
-    pub addresses: Vec<SocketAddr>,
+    pub(crate) addresses: Vec<SocketAddr>,
+    pub(crate) proxied: bool,
 }
 
 impl Gateway {
@@ -27,58 +33,88 @@ impl Gateway {
     pub fn is_local(&self, destination: &Destination) -> bool {
         match &destination.host {
             Host::Address(ip) => ip.is_loopback(),
-            Host::Name(name) => self.policy.net.pinned(name).is_some_and(|ip| ip.is_loopback()),
+            Host::Name(name) => {
+                name.is_localhost()
+                    || self.policy.net.pinned(name).is_some_and(|ip| ip.is_loopback())
+            }
         }
     }
 
-    pub async fn route(&self, destination: &Destination) -> Route {
+    pub async fn route(&self, destination: &Destination, client: &Client) -> Route {
+        let pinned =
+            matches!(&destination.host, Host::Name(name) if self.policy.net.pinned(name).is_some());
+        let proxied = !pinned && !self.is_local(destination) && self.proxy.serves(destination);
+        let (judgement, addresses) = self
+            .check(destination, client, self.policy.net.judge(destination, client), proxied)
+            .await;
+        Route { judgement, addresses, proxied }
+    }
+
+    /// Finds the addresses of a destination that has been judged, and judges those.
+    pub(crate) async fn check(
+        &self,
+        destination: &Destination,
+        client: &Client,
+        judgement: Judgement,
+        proxied: bool,
+    ) -> (Judgement, Vec<SocketAddr>) {
         let (net, port) = (&self.policy.net, destination.port);
-        let judgement = net.judge(destination);
-        if judgement.blocks(self.policy.audits()) {
-            return Route { judgement, addresses: Vec::new() };
-        }
+        let firmly = |judgement| (Judgement { firm: true, ..judgement }, Vec::new());
         let name = match &destination.host {
+            _ if judgement.blocks(self.policy.audits()) => return (judgement, Vec::new()),
+            // Audit mode opens the internet, and not the networks that trust this machine.
+            Host::Address(ip) if !judgement.allowed && !is_public(*ip) => return firmly(judgement),
             // A server on the host's `localhost` may listen on either, and a client may ask for either.
             Host::Address(ip) if *ip == Ipv4Addr::LOCALHOST || *ip == Ipv6Addr::LOCALHOST => {
                 let both = [
                     SocketAddr::from((Ipv4Addr::LOCALHOST, port)),
                     (Ipv6Addr::LOCALHOST, port).into(),
                 ];
-                return Route {
+                return (
                     judgement,
-                    addresses: both
-                        .into_iter()
-                        .filter(|it| net.judge(&(*it).into()).allowed)
+                    both.into_iter()
+                        .filter(|it| net.judge(&(*it).into(), client).allowed)
                         .collect(),
-                };
+                );
             }
-            Host::Address(ip) if !judgement.allowed && !agent_run_policy::net::is_public(*ip) => {
-                // Audit mode opens the internet, and not the networks that trust this machine.
-                return Route {
-                    judgement: Judgement { firm: true, ..judgement },
-                    addresses: Vec::new(),
-                };
+            Host::Address(ip) => return (judgement, vec![(*ip, port).into()]),
+            Host::Name(name) if name.is_localhost() => {
+                return (judgement, vec![(Ipv4Addr::LOCALHOST, port).into()]);
             }
-            Host::Address(ip) => return Route { judgement, addresses: vec![(*ip, port).into()] },
             Host::Name(name) => name,
         };
         let found = match net.pinned(name) {
             Some(ip) => vec![(ip, port).into()],
             None => {
-                tokio::net::lookup_host((name.as_str(), port)).await.into_iter().flatten().collect()
+                let lookup = timeout(
+                    if proxied { LOOKUP_BEHIND_PROXY } else { GIVE_UP },
+                    tokio::net::lookup_host((name.as_str(), port)),
+                );
+                lookup.await.into_iter().flatten().flatten().collect()
             }
         };
-        let denial = found.first().and_then(|first| net.address_denial(name, *first));
-        let addresses: Vec<_> =
-            found.into_iter().filter(|it| net.address_denial(name, *it).is_none()).collect();
-        let denial =
-            denial.filter(|_| addresses.is_empty()).map(|it| Judgement { firm: true, ..it });
-        Route { judgement: denial.unwrap_or(judgement), addresses }
+        let denial = |address: &SocketAddr| net.address_denial(name, *address, client);
+        let addresses: Vec<_> = found.iter().copied().filter(|it| denial(it).is_none()).collect();
+        // A proxy chooses among the addresses itself, so there each one must pass.
+        match found.iter().find_map(denial).filter(|_| proxied || addresses.is_empty()) {
+            Some(denial) => firmly(denial),
+            None => (judgement, addresses),
+        }
+    }
+
+    /// `route` is to `destination`, and does not block.
+    pub async fn dial(&self, destination: &Destination, route: &Route) -> io::Result<TcpStream> {
+        let stream = match route.proxied {
+            true => timeout(GIVE_UP, self.proxy.tunnel(destination)).await?,
+            false => first_to_answer(route.addresses.clone()).await,
+        }?;
+        sockopt::set_socket_keepalive(&stream, true)?;
+        sockopt::set_tcp_keepidle(&stream, PROBE_AFTER)?;
+        Ok(stream)
     }
 }
 
-/// Connects to the first of `addresses` that answers.
-pub async fn dial(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
+async fn first_to_answer(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
     let (mut addresses, mut attempts) = (addresses.into_iter(), JoinSet::new());
     let mut first_error = None;
     loop {

@@ -12,7 +12,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::Semaphore;
 
-use crate::Gateway;
+use crate::{Gateway, lock};
 
 const TIME_TO_LIVE: u32 = 3600;
 const MAX_STREAMS: usize = 32;
@@ -82,12 +82,13 @@ impl Gateway {
             question.name().to_ascii().parse().map_err(|_| ResponseCode::NXDomain)?;
         let local = name.is_localhost()
             || name.as_str().ends_with(".localhost") && self.policy.net.pinned(&name).is_none();
+        let stand_ins =
+            || lock(&self.stand_ins).addresses(name.clone()).ok_or(ResponseCode::ServFail);
         Ok(match question.query_type() {
             RecordType::A if local => Some(Ipv4Addr::LOCALHOST.into()),
             RecordType::AAAA if local => Some(Ipv6Addr::LOCALHOST.into()),
-            RecordType::A => {
-                Some(self.stand_ins().address(name).ok_or(ResponseCode::ServFail)?.into())
-            }
+            RecordType::A => Some(stand_ins()?.0.into()),
+            RecordType::AAAA => Some(stand_ins()?.1.into()),
             _ => None,
         })
     }

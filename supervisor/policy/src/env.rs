@@ -2,26 +2,42 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::Path;
 
 use crate::document::Document;
 use crate::glob::Word;
+use crate::secret::{Provider, Secret};
+use crate::view::{BUNDLE, BUNDLE_VARIABLES, View};
 use crate::{Context, Error, Key};
 
-/// The command's whole environment.
+/// The command's whole environment, with a placeholder for each secret. An exposed one is read at launch.
 pub(crate) fn compile(
     [own, ceiling]: [&Document; 2],
+    secrets: &[Secret],
+    view: &View,
     context: &Context,
-    cwd: &Path,
 ) -> Result<BTreeMap<OsString, OsString>, Error> {
     let mut env = context.env.clone();
     retain_passed(&mut env, own)?;
     if ceiling.declared(Key::EnvPass).is_some() {
         retain_passed(&mut env, ceiling)?;
     }
+    for secret in secrets {
+        // However it is passed, and under whatever name.
+        if let Provider::Variable(variable) = &secret.from
+            && let Some(value) = context.var(variable)
+        {
+            env.retain(|_, passed| passed != value);
+        }
+    }
+    if view.trusts_gateway() {
+        env.extend(BUNDLE_VARIABLES.map(|name| (name.into(), BUNDLE.into())));
+    }
     env.insert("HOME".into(), context.home.clone().into());
-    env.insert("PWD".into(), cwd.into());
+    env.insert("PWD".into(), view.cwd.clone().into());
     env.extend(own.set.iter().chain(&ceiling.set).map(|(name, value)| (name.into(), value.into())));
+    env.extend(
+        secrets.iter().map(|secret| (secret.name.clone().into(), secret.placeholder().into())),
+    );
     Ok(env)
 }
 

@@ -126,18 +126,45 @@ impl PathGlob {
     /// Whether the glob matches `path` or an ancestor of it.
     pub fn covers(&self, path: &Path) -> bool {
         let Ok(beneath) = path.strip_prefix(&self.prefix) else { return false };
-        let names: Vec<_> = beneath.iter().collect();
-        let parts: Vec<_> = self.rest.iter().chain([&Part::Any]).collect();
-        wildcard(
-            &parts,
-            names.len(),
-            |part| **part == Part::Any,
-            |part, at| match part {
-                Part::Name(tokens) => matches(tokens, names[at].as_bytes()).then_some(1),
-                Part::Any => None,
-            },
-        )
+        let names: Vec<_> = beneath.iter().map(OsStr::as_bytes).collect();
+        parts_match(self.rest.iter().chain([&Part::Any]), &names)
     }
+}
+
+/// A glob for the path of a URL. It covers what is beneath a match only where it ends in `**`.
+#[derive(Clone, Debug)]
+pub struct UrlGlob(Vec<Vec<Part>>);
+
+impl UrlGlob {
+    pub fn parse(text: &str) -> Result<UrlGlob, Error> {
+        let part = |name: &[Token]| {
+            if name == [Token::Star; 2] { Part::Any } else { Part::Name(name.into()) }
+        };
+        let parts = |tokens: &Vec<Token>| {
+            tokens
+                .split(|it| *it == Token::Byte(b'/'))
+                .filter(|it| !it.is_empty())
+                .map(part)
+                .collect()
+        };
+        Ok(UrlGlob(Word::parse(text)?.0.iter().map(parts).collect()))
+    }
+
+    pub fn matches(&self, segments: &[Vec<u8>]) -> bool {
+        self.0.iter().any(|parts| parts_match(parts.iter(), segments))
+    }
+}
+
+fn parts_match<'a>(parts: impl Iterator<Item = &'a Part>, names: &[impl AsRef<[u8]>]) -> bool {
+    wildcard(
+        &parts.collect::<Vec<_>>(),
+        names.len(),
+        |part| **part == Part::Any,
+        |part, at| match part {
+            Part::Name(tokens) => matches(tokens, names[at].as_ref()).then_some(1),
+            Part::Any => None,
+        },
+    )
 }
 
 pub(crate) fn literal(tokens: &[Token]) -> Option<Vec<u8>> {

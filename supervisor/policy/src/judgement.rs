@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Access, Rule};
+use crate::{Access, Origin, Rule};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -13,10 +13,12 @@ pub enum Action {
     Write,
     Exec,
     Connect,
+    Request,
 }
 
 impl Action {
-    pub const ALL: [Action; 4] = [Action::Read, Action::Write, Action::Exec, Action::Connect];
+    pub const ALL: [Action; 5] =
+        [Action::Read, Action::Write, Action::Exec, Action::Connect, Action::Request];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -24,6 +26,7 @@ impl Action {
             Action::Write => "write",
             Action::Exec => "exec",
             Action::Connect => "connect",
+            Action::Request => "request",
         }
     }
 }
@@ -69,6 +72,11 @@ impl Judgement {
     pub(crate) fn ungranted(cited: &str, firm: bool) -> Judgement {
         let reason = if firm { "the host's policy does not allow it" } else { "nothing allows it" };
         Judgement { allowed: false, firm, rule: cited.into(), reason: reason.into(), fix: None }
+    }
+
+    /// A denial by a setting that is no list.
+    pub(crate) fn firmly(origin: &Origin, reason: String) -> Judgement {
+        Judgement { allowed: false, firm: true, rule: origin.to_string(), reason, fix: None }
     }
 
     /// A denial that holds whatever the policy says.

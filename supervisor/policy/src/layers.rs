@@ -14,7 +14,7 @@ use crate::rule::{Source, SourceKind};
 use crate::text::closest;
 use crate::{Context, Error, Key, Mode, Origin, PROJECT_POLICY, Rule};
 
-const HOST_POLICY: &str = "/etc/agent-run/host.toml";
+pub(crate) const HOST_POLICY: &str = "/etc/agent-run/host.toml";
 
 const BUILTIN: [(&str, &str); 4] = [
     ("default", include_str!("../../../policies/default.toml")),
@@ -152,6 +152,7 @@ fn load_ceiling(context: &Context, sources: &mut Vec<Arc<Source>>) -> Result<Doc
         document.mode.as_ref().filter(|(mode, _)| *mode == Mode::Audit).map(|(_, origin)| origin),
         document.declared(Key::Private),
         document.declared(Key::Cache),
+        document.secrets.first().map(|secret| &secret.origin),
     ];
     if let Some(origin) = meaningless.into_iter().flatten().next() {
         let error = Error::new("the host's policy cannot have this");

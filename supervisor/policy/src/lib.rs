@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod automaton;
+pub mod content;
 mod context;
 mod document;
 mod env;
@@ -21,8 +22,10 @@ mod lint;
 pub mod net;
 mod policy;
 mod question;
+pub mod quota;
 mod resolve;
 mod rule;
+pub mod secret;
 mod text;
 pub mod view;
 

@@ -6,13 +6,16 @@ use std::path::Path;
 
 use agent_run_matcher::{Access, Ruling};
 
+use crate::content::ContentRules;
 use crate::exec::ExecRules;
 use crate::files::grant::{Located, PathRule, WritableTrees, anchor_builtins, refuse_case_folding};
 use crate::files::{self, FileRules};
 use crate::git::Repository;
 use crate::glob::PathGlob;
 use crate::net::NetRules;
+use crate::quota::{Quota, Resource};
 use crate::resolve::Resolver;
+use crate::secret::Secret;
 use crate::view::{Planner, View};
 use crate::{Context, Error, Expectation, Judgement, Key, Layers, Mode, OnViolation, Rule, env};
 
@@ -23,6 +26,10 @@ pub struct Policy {
     pub files: FileRules,
     pub exec: ExecRules,
     pub net: NetRules,
+    pub secrets: Vec<Secret>,
+    pub content: Option<ContentRules>,
+    /// The user's and the host's, all of which bind.
+    pub quotas: Vec<Quota>,
     pub env: BTreeMap<OsString, OsString>,
     pub view: View,
     pub expectations: Vec<Expectation>,
@@ -51,9 +58,25 @@ impl Policy {
         let exec = ExecRules::compile(documents, &context, &resolver, &trees)?;
         let net = NetRules::compile(documents, &context, &resolver, &trees)?;
 
+        let secrets = document
+            .secrets
+            .iter()
+            .map(|it| Secret::compile(it, &context))
+            .collect::<Result<Vec<_>, _>>()?;
+        let content = ContentRules::compile(documents)?;
+        let quotas: Vec<_> = documents.iter().flat_map(|it| it.quotas.clone()).collect();
+
         let home = resolver.resolve(&context.home);
         let mut planner = Planner::new(&paths, &context, &resolver);
         net.granted_sockets().for_each(|socket| planner.add_socket(socket));
+        let counts_requests = quotas.iter().any(|it| it.resource == Resource::Requests);
+        if net.has_request_rules()
+            || content.is_some()
+            || counts_requests
+            || secrets.iter().any(|it| !it.exposed)
+        {
+            planner.add_authorities();
+        }
         if identity {
             planner.add_default_text(&home.path.join(".gitconfig"), repository.identity());
             let ignores =
@@ -72,12 +95,15 @@ impl Policy {
                 None => document.mode.as_ref().map(|(mode, _)| *mode).unwrap_or_default(),
             },
             on_violation: document.on_violation.max(ceiling.on_violation).unwrap_or_default(),
-            files: files::compile(layers, &paths, &exec, &view, &context, &resolver)?,
-            env: env::compile(documents, &context, &view.cwd)?,
+            files: files::compile(layers, &paths, &exec, &secrets, &view, &context, &resolver)?,
+            env: env::compile(documents, &secrets, &view, &context)?,
             expectations: expectations.collect::<Result<_, _>>()?,
             rules: document.rules.iter().chain(&ceiling.rules).cloned().collect(),
             exec,
             net,
+            secrets,
+            content,
+            quotas,
             view,
             context,
         })

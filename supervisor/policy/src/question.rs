@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use crate::exec::{DEFAULT_PATH, HEAD_LEN, Program, find_program, is_program};
 use crate::glob::expand_literal;
-use crate::net::{Destination, Host, Pattern};
+use crate::net::{Destination, Host, Pattern, UrlPath};
 use crate::resolve::{Kind, Resolved, Resolver};
 use crate::{Access, Action, Context, Error, Judgement, Key, Policy, Rule};
 
@@ -16,7 +16,15 @@ pub enum Question {
     File(Access, PathBuf),
     /// A bare name is looked up in the run's PATH.
     Exec(PathBuf, Vec<OsString>),
-    Connect(Destination),
+    /// With the name of the program that asks, if it matters.
+    Connect(Destination, Option<PathBuf>),
+    Request {
+        method: String,
+        destination: Destination,
+        path: UrlPath,
+        program: Option<PathBuf>,
+    },
+    Datagram(Destination),
     Socket(PathBuf),
 }
 
@@ -47,15 +55,54 @@ impl Question {
                 text if text.starts_with("unix:") => {
                     Question::Socket(path(text["unix:".len()..].as_ref())?)
                 }
-                text => {
-                    Question::Connect(Pattern::parse(text)?.destination().ok_or_else(|| {
-                        Error::new(format!("`{text}` is not one destination"))
-                            .help("for example: api.example.com:443")
-                    })?)
+                text if text.starts_with("udp:") => {
+                    Question::Datagram(one_destination(&text["udp:".len()..])?)
                 }
+                text => Question::Connect(one_destination(text)?, None),
             },
+            Action::Request => {
+                let wrong = || {
+                    Error::new("expected a method, then a host and path")
+                        .help("for example: GET api.example.com/v1/models")
+                };
+                let [url] = args else { return Err(wrong()) };
+                let url = url.to_string_lossy();
+                let (scheme, rest) = url.split_once("://").unwrap_or(("https", &url));
+                let (host, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+                let path =
+                    UrlPath::parse(&format!("/{}", path.split('?').next().unwrap_or_default()))
+                        .ok_or_else(wrong)?;
+                let host = if scheme == "http" && Pattern::parse(host)?.ports.is_none() {
+                    format!("{host}:80")
+                } else {
+                    host.into()
+                };
+                let method = target.to_string_lossy().to_ascii_uppercase();
+                Question::Request {
+                    method,
+                    destination: one_destination(&host)?,
+                    path,
+                    program: None,
+                }
+            }
         })
     }
+
+    /// The same question about the network, asked for one program.
+    pub fn for_program(mut self, name: Option<PathBuf>) -> Question {
+        if let Question::Connect(_, program) | Question::Request { program, .. } = &mut self {
+            *program = name;
+        }
+        self
+    }
+}
+
+fn one_destination(text: &str) -> Result<Destination, Error> {
+    let several = || {
+        Error::new(format!("`{text}` is not one destination"))
+            .help("for example: api.example.com:443")
+    };
+    Pattern::parse(text)?.destination().ok_or_else(several)
 }
 
 /// An entry of `[expect]`.
@@ -74,11 +121,13 @@ impl Expectation {
         let (verb, target) = rule.text.split_once(char::is_whitespace).unwrap_or((&rule.text, ""));
         let question =
             match Action::ALL.into_iter().find(|action| action.name() == verb && !rule.negated) {
-                None => Err(Error::new("expected read, write, exec or connect, then a target")
-                    .help("for example: \"read src/main.rs\"")),
+                None => {
+                    Err(Error::new("expected read, write, exec, connect or request, then a target")
+                        .help("for example: \"read src/main.rs\""))
+                }
                 Some(action) => {
                     let words = match action {
-                        Action::Exec => shlex::split(target).unwrap_or_default(),
+                        Action::Exec | Action::Request => shlex::split(target).unwrap_or_default(),
                         _ => Some(target.trim().to_owned())
                             .filter(|it| !it.is_empty())
                             .into_iter()
@@ -109,13 +158,24 @@ impl Policy {
             }
             Question::Exec(program, args) => self.answer_exec(program, args, &resolver),
             Question::Socket(path) => self.net.judge_unix(&resolver.resolve(path).path),
-            Question::Connect(destination) => {
-                let judgement = self.net.judge(destination);
+            Question::Datagram(destination) => self.net.judge_udp(destination),
+            Question::Connect(destination, program)
+            | Question::Request { destination, program, .. } => {
+                let paths = program
+                    .iter()
+                    .flat_map(|name| chain(&self.locate_program(name, &resolver), &resolver));
+                let client = self.net.client(paths.collect(), &self.files);
+                let judgement = match question {
+                    Question::Request { method, path, .. } => {
+                        self.net.judge_request(destination, &client, method, path)
+                    }
+                    _ => self.net.judge(destination, &client),
+                };
                 let Host::Name(name) = &destination.host else { return judgement };
                 let pinned = self.net.pinned(name).filter(|_| judgement.allowed);
                 pinned
                     .and_then(|address| {
-                        self.net.address_denial(name, (address, destination.port).into())
+                        self.net.address_denial(name, (address, destination.port).into(), &client)
                     })
                     .unwrap_or(judgement)
             }
@@ -141,7 +201,7 @@ impl Policy {
         let judgement = match action {
             Action::Connect => self.net.judge_unix(&path),
             Action::Write => self.files.judge_host_file(&path, Access::Write, false),
-            Action::Read | Action::Exec => {
+            Action::Read | Action::Exec | Action::Request => {
                 self.files.judge_host_file(&path, Access::Read, is_program(&path))
             }
         };
@@ -175,15 +235,19 @@ impl Policy {
         }
     }
 
-    fn answer_exec(&self, program: &Path, args: &[OsString], resolver: &Resolver) -> Judgement {
+    fn locate_program(&self, program: &Path, resolver: &Resolver) -> PathBuf {
         let search =
             self.env.get(OsStr::new("PATH")).map_or(OsStr::new(DEFAULT_PATH), OsString::as_os_str);
         let visible = |dir: &PathBuf| self.view.shows_host(&resolver.resolve(dir).path);
         let search =
             std::env::join_paths(std::env::split_paths(search).filter(visible)).unwrap_or_default();
         // A program that is not installed is judged as if it were.
-        let called = find_program(program.as_os_str(), &search)
-            .unwrap_or_else(|| Path::new("/usr/bin").join(program));
+        find_program(program.as_os_str(), &search)
+            .unwrap_or_else(|| Path::new("/usr/bin").join(program))
+    }
+
+    fn answer_exec(&self, program: &Path, args: &[OsString], resolver: &Resolver) -> Judgement {
+        let called = self.locate_program(program, resolver);
         let look = |called: &OsStr| {
             let paths = chain(&self.context.cwd.join(called), resolver);
             let mut head = Vec::new();

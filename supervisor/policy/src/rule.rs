@@ -43,6 +43,10 @@ impl Origin {
         matches!(self.source.kind, SourceKind::Builtin(_) | SourceKind::Guard)
     }
 
+    pub(crate) fn is_hosts(&self) -> bool {
+        self.source.name == crate::layers::HOST_POLICY
+    }
+
     pub(crate) fn is_in(&self, builtin: &'static str) -> bool {
         self.source.kind == SourceKind::Builtin(builtin)
     }
@@ -68,13 +72,15 @@ pub enum Key {
     ExecDeny,
     NetAllow,
     NetDeny,
+    ContentDeny,
+    ContentHosts,
     EnvPass,
     ExpectAllow,
     ExpectDeny,
 }
 
 impl Key {
-    pub const ALL: [Key; 13] = [
+    pub const ALL: [Key; 15] = [
         Key::Read,
         Key::Write,
         Key::Readonly,
@@ -85,6 +91,8 @@ impl Key {
         Key::ExecDeny,
         Key::NetAllow,
         Key::NetDeny,
+        Key::ContentDeny,
+        Key::ContentHosts,
         Key::EnvPass,
         Key::ExpectAllow,
         Key::ExpectDeny,
@@ -102,6 +110,8 @@ impl Key {
             Key::ExecDeny => "exec.deny",
             Key::NetAllow => "net.allow",
             Key::NetDeny => "net.deny",
+            Key::ContentDeny => "content.deny",
+            Key::ContentHosts => "content.hosts",
             Key::EnvPass => "env.pass",
             Key::ExpectAllow => "expect.allow",
             Key::ExpectDeny => "expect.deny",
@@ -125,6 +135,8 @@ pub struct Rule {
     /// The entry, without its `!` and surrounding spaces.
     pub text: String,
     pub negated: bool,
+    /// The only program that a network entry is about.
+    pub program: Option<String>,
     pub origin: Origin,
 }
 
@@ -132,7 +144,13 @@ impl Rule {
     pub(crate) fn new(key: Key, entry: &str, origin: Origin) -> Rule {
         let entry = entry.trim();
         let text = entry.strip_prefix('!').map_or(entry, str::trim_start);
-        Rule { key, text: text.to_owned(), negated: text.len() < entry.len(), origin }
+        Rule {
+            key,
+            text: text.to_owned(),
+            negated: text.len() < entry.len(),
+            program: None,
+            origin,
+        }
     }
 
     /// One of `agent-run`'s own rules. `reason` stands where a policy's rule has its pattern.
@@ -153,6 +171,7 @@ impl fmt::Display for Rule {
             return f.write_str(&self.text);
         }
         let entry = format!("{}{}", if self.negated { "!" } else { "" }, self.text);
-        write!(f, "{} {}", self.key.name(), crate::text::toml_string(&entry))
+        write!(f, "{} {}", self.key.name(), crate::text::toml_string(&entry))?;
+        self.program.iter().try_for_each(|program| write!(f, " for {program}"))
     }
 }

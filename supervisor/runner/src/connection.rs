@@ -1,14 +1,15 @@
 //! One outgoing connection, from the broker's question to its last byte.
 
-use std::io;
+use std::io::{self, Read};
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use agent_run_gateway::{dial, relay};
-use agent_run_policy::Action;
+use agent_run_gateway::{Connection, Witness};
+use agent_run_policy::net::Client;
+use agent_run_policy::{Action, Judgement, OnViolation};
 use agent_run_sandbox::{Actor, Channel};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
@@ -25,49 +26,85 @@ const REMOTE_GRACE: Duration = Duration::from_millis(5);
 const LOCAL_GRACE: Duration = Duration::from_secs(2);
 
 impl Observer {
-    /// The broker takes a closed channel for a denial, which lets a violation hold the call.
+    /// Records what the gateway decides for `actor`. A violation holds up the whole gateway until
+    /// the run has been resumed or killed.
+    pub fn witness(self: &Arc<Self>, actor: Actor) -> Witness {
+        let observer = self.clone();
+        Arc::new(move |action, target, judgement| {
+            let holds = !judgement.allowed && observer.policy.on_violation != OnViolation::Deny;
+            let (released, held) = holds.then(io::pipe).and_then(Result::ok).unzip();
+            observer.record(&actor, action, target.as_bytes(), judgement, held.map(OwnedFd::from));
+            _ = released.map(|mut pipe| pipe.read(&mut [0]));
+        })
+    }
+
     pub async fn connect(
         self: Arc<Self>,
         actor: Actor,
         address: SocketAddr,
+        client: Client,
         broker: OwnedFd,
         mut ended: watch::Receiver<bool>,
     ) -> io::Result<()> {
-        let destination = self.gateway.destination(address);
+        let (gateway, witness) = (&self.gateway, self.witness(actor));
+        let destination = gateway.destination(address);
+        let target = destination.to_string();
         let broker = readiness::channel(Channel::<i32, ()>::from(broker))?;
-        let mut upstream = pin!(async {
-            let route = self.gateway.route(&destination).await;
-            let blocked = route.judgement.blocks(self.policy.audits());
-            let held = blocked.then(|| broker.as_fd().try_clone_to_owned()).transpose()?;
-            self.record(
-                &actor,
+        let Ok(_place) = self.places.try_acquire() else {
+            witness(
                 Action::Connect,
-                destination.to_string().as_bytes(),
-                route.judgement,
-                held,
+                &target,
+                Judgement::wall("the run has too many connections open"),
             );
-            if blocked { Ok(None) } else { dial(route.addresses).await.map(Some) }
+            return broker.get_ref().send(&libc::ENOBUFS, &[]);
+        };
+        let mut dialling = pin!(async {
+            let route = gateway.route(&destination, &client).await;
+            witness(Action::Connect, &target, route.judgement.clone());
+            if route.judgement.blocks(self.policy.audits()) {
+                return Err(io::Error::from_raw_os_error(libc::EACCES));
+            }
+            let upstream = gateway.dial(&destination, &route).await.inspect_err(|error| {
+                // The agent cannot be told of a proxy's refusal, so the user is.
+                if error.kind() == io::ErrorKind::Other {
+                    self.record(
+                        &Actor::default(),
+                        Action::Connect,
+                        target.as_bytes(),
+                        Judgement::wall(&error.to_string()),
+                        None,
+                    );
+                }
+            })?;
+            Ok((
+                Connection::new(
+                    gateway.clone(),
+                    destination.clone(),
+                    client.clone(),
+                    &route,
+                    witness.clone(),
+                ),
+                upstream,
+            ))
         });
 
-        let grace = if self.gateway.is_local(&destination) { LOCAL_GRACE } else { REMOTE_GRACE };
-        let early = match timeout(grace, &mut upstream).await {
-            Ok(Ok(None)) => return Ok(()),
+        let grace = if gateway.is_local(&destination) { LOCAL_GRACE } else { REMOTE_GRACE };
+        let early = match timeout(grace, &mut dialling).await {
             Ok(Err(error)) => {
                 return broker
                     .get_ref()
                     .send(&error.raw_os_error().unwrap_or(libc::EHOSTUNREACH), &[]);
             }
-            Ok(Ok(stream)) => stream,
-            Err(_) => None,
+            early => early.ok(),
         };
         // Whatever becomes of the agent's side, the attempt is judged and recorded below.
         _ = broker.get_ref().send(&0, &[]);
         let received = broker.async_io(Interest::READABLE, Channel::receive).await.ok().flatten();
-        let upstream = if early.is_some() { early } else { upstream.await.ok().flatten() };
+        drop(broker);
+        let dialled = if let Some(early) = early { early } else { dialling.await };
         let Some(agent) = received.and_then(|((), mut fds)| fds.pop()) else { return Ok(()) };
         let agent = TcpStream::from_std(agent.into())?;
-        let Some(upstream) = upstream else { return agent.set_zero_linger() };
-        relay(agent, upstream, async { _ = ended.wait_for(|ended| *ended).await }).await;
-        Ok(())
+        let Ok((connection, upstream)) = dialled else { return agent.set_zero_linger() };
+        connection.serve(agent, upstream, async { _ = ended.wait_for(|ended| *ended).await }).await
     }
 }

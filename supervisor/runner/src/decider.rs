@@ -76,9 +76,14 @@ impl Decider {
         }
     }
 
-    pub fn enrol(&mut self, sandbox: &Sandbox, policy: &Policy) -> Result<()> {
+    pub fn enrol(&self, sandbox: &Sandbox, policy: &Policy) -> Result<()> {
         let Decider::Ebpf(enforcer, _) = self else { return Ok(()) };
-        enforcer.enrol(sandbox.pid.as_raw() as u32, policy.files.automaton.start, policy.audits())
+        enforcer.enrol(
+            sandbox.pid.as_raw() as u32,
+            policy.files.automaton.start,
+            policy.audits(),
+            !policy.exec.needs_broker(),
+        )
     }
 
     pub fn take_events(&mut self) -> Option<Events> {

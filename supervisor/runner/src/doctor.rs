@@ -3,7 +3,6 @@
 use agent_run_policy::{Context, Key, Layers, Policy, Selection};
 use agent_run_sandbox::{Command, Plan, Status};
 use anyhow::{Context as _, Result, anyhow, bail};
-use nix::sys::signal::SigSet;
 
 use crate::decider::{Choice, Decider, Kind, NOT_ENFORCING};
 
@@ -59,7 +58,7 @@ fn trial(kind: Kind, context: &Context) -> Result<()> {
         ["/bin/sh", "-c", "exec 2>/dev/null; true </proc/uptime && ! true </proc/version"]
             .map(Into::into);
 
-    let mut decider = Decider::choose(Choice::Only(kind), &policy)?;
+    let decider = Decider::choose(Choice::Only(kind), &policy)?;
     let plan = Plan {
         policy: &policy,
         command: &command,
@@ -67,12 +66,12 @@ fn trial(kind: Kind, context: &Context) -> Result<()> {
         decider: decider.for_sandbox(),
         terminal: [false; 3],
         foreground: false,
-        signal_mask: SigSet::empty(),
+        datagrams: &[],
     };
     let (sandbox, reports) = agent_run_sandbox::launch(&plan)?;
     decider.enrol(&sandbox, &policy)?;
-    sandbox.send(&Command::Build);
-    sandbox.built()?.context(NOT_ENFORCING)?;
+    sandbox.build(Vec::new(), &[b"", b""])?;
+    sandbox.built(&plan)?.context(NOT_ENFORCING)?;
     sandbox.send(&Command::Start);
     while reports.receive()?.is_some() {}
     match sandbox.control.receive()? {

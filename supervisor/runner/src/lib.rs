@@ -9,6 +9,7 @@ mod decider;
 mod doctor;
 mod listeners;
 mod observer;
+mod publish;
 #[allow(unsafe_code)]
 mod readiness;
 mod scribe;
@@ -18,9 +19,10 @@ mod terminal;
 use std::ffi::OsString;
 use std::sync::Arc;
 
+use agent_run_gateway::{Gateway, Secrets};
 use agent_run_policy::Policy;
 use agent_run_recorder::{Record, Run, text};
-use agent_run_sandbox::{Channel, Command, Plan};
+use agent_run_sandbox::{Built, Channel, Command, Plan};
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use rustix::process::{Resource, Rlimit};
@@ -31,8 +33,7 @@ pub use doctor::{Finding, examine};
 pub use scribe::{Denial, Summary};
 
 use decider::Decider;
-use listeners::Listeners;
-use observer::Observer;
+use observer::{Observer, Sources};
 use scribe::Scribe;
 use supervise::{Ending, Signals, Supervisor};
 use terminal::Terminal;
@@ -64,13 +65,11 @@ pub fn run(request: &Request) -> Result<Outcome> {
         _ = compiled::store(unstored)
             .inspect_err(|error| log::info!("cannot cache the compiled policy: {error}"));
     }
-    let signals = Signals::catch()?;
-    let decider = Decider::choose(request.decider, &request.policy)?;
-    if let Some(outcome) = attempt(request, decider, &signals)? {
+    if let Some(outcome) = attempt(request, Decider::choose(request.decider, &request.policy)?)? {
         return Ok(outcome);
     }
     if request.decider == Choice::Auto
-        && let Some(outcome) = attempt(request, Decider::Broker, &signals)?
+        && let Some(outcome) = attempt(request, Decider::Broker)?
     {
         return Ok(outcome);
     }
@@ -78,9 +77,9 @@ pub fn run(request: &Request) -> Result<Outcome> {
 }
 
 /// `None` if the eBPF programs did not enforce, so that the command was never started.
-fn attempt(request: &Request, mut decider: Decider, signals: &Signals) -> Result<Option<Outcome>> {
+fn attempt(request: &Request, mut decider: Decider) -> Result<Option<Outcome>> {
     let Request { policy, command, user, .. } = request;
-    let terminal = Terminal::find();
+    let (terminal, datagrams) = (Terminal::find(), agent_run_gateway::datagram_addresses(policy));
     let plan = Plan {
         policy,
         command,
@@ -88,33 +87,41 @@ fn attempt(request: &Request, mut decider: Decider, signals: &Signals) -> Result
         decider: decider.for_sandbox(),
         terminal: terminal.as_ref().map_or([false; 3], |it| it.streams),
         foreground: terminal.as_ref().is_some_and(Terminal::is_interactive),
-        signal_mask: signals.inherited,
+        datagrams: &datagrams,
     };
     let (sandbox, reports) = agent_run_sandbox::launch(&plan)?;
     decider.enrol(&sandbox, policy)?;
-    sandbox.send(&Command::Build);
+    let gateway = Arc::new(Gateway::new(policy.clone())?);
+    let stores = gateway.stores();
+    sandbox.build(
+        gateway.secrets.exposed(),
+        &stores.iter().flat_map(|it| [&it.pem[..], &it.java]).collect::<Vec<_>>(),
+    )?;
 
     // While the walls go up. Each relayed connection takes two descriptors.
     let most = rustix::process::getrlimit(Resource::Nofile).maximum;
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+    let published = publish::listen(&policy.net.published)?;
     let record = Record::open(&policy.context.state_dir)?;
-    let run = describe(request, decider.kind())?;
-    let Some(built) = sandbox.built()? else { return Ok(None) };
+    let run = describe(request, decider.kind(), &gateway.secrets)?;
+    let Some(Built { dns, datagrams, terminal: master }) = sandbox.built(&plan)? else {
+        return Ok(None);
+    };
+    let signals = Signals::catch()?;
     record.begin(&run)?;
 
     let (alarms, raise_alarm) = Channel::pair()?;
     let raise_alarm = Arc::new(raise_alarm);
     let scribe = Scribe::start(record, run.id.clone(), raise_alarm.clone())?;
-    let observer =
-        Observer::new(policy.clone(), scribe.pen(), raise_alarm, Listeners::new(sandbox.pid));
-    let observer = observer.start(reports, built.dns, decider.take_events())?;
-    let terminal = terminal
-        .zip(built.terminal)
-        .map(|(terminal, master)| terminal.relay(master))
-        .transpose()?;
-    let supervisor =
-        Supervisor { sandbox, signals, terminal, alarms, on_violation: policy.on_violation };
-    let ending = supervisor.run();
+    let terminal =
+        terminal.zip(master).map(|(terminal, master)| terminal.relay(master)).transpose()?;
+    // Before the observer starts, or a visitor to a published port could get a command in first.
+    sandbox.send(&Command::Start);
+    let sources = Sources { reports, kernel: decider.take_events(), dns, datagrams, published };
+    let observer = Observer::new(policy.clone(), gateway, &sandbox, scribe.pen(), raise_alarm)?
+        .start(sources)?;
+    let ending =
+        Supervisor { sandbox, signals, terminal, alarms, on_violation: policy.on_violation }.run();
 
     let lost = observer.join().ok().context("the observer's thread panicked")?;
     let status = match ending {
@@ -127,7 +134,7 @@ fn attempt(request: &Request, mut decider: Decider, signals: &Signals) -> Result
     Ok(Some(Outcome { id: run.id, status, summary, killed: ending? == Ending::Killed }))
 }
 
-fn describe(request: &Request, decider: Kind) -> Result<Run> {
+fn describe(request: &Request, decider: Kind, secrets: &Secrets) -> Result<Run> {
     let mut random = [0; 6];
     rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
     Ok(Run {
@@ -137,7 +144,11 @@ fn describe(request: &Request, decider: Kind) -> Result<Run> {
         ended: None,
         status: None,
         uid: request.user.as_ref().map_or(nix::unistd::getuid(), |user| user.uid).as_raw(),
-        command: request.command.iter().map(|word| text(word.as_encoded_bytes())).collect(),
+        command: request
+            .command
+            .iter()
+            .map(|word| text(&secrets.redact(word.as_encoded_bytes())))
+            .collect(),
         workspace: text(request.policy.context.workspace.as_os_str().as_encoded_bytes()),
         policy: request.layers.clone(),
         decider: decider.name().into(),

@@ -1,6 +1,7 @@
 //! The thread that turns what the deciders report into events, and hosts the gateway.
 
 use std::ffi::OsStr;
+use std::net::{TcpListener, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -16,12 +17,14 @@ use agent_run_policy::files::PROBE;
 use agent_run_policy::net::Destination;
 use agent_run_policy::{Access, Action, Judgement, OnViolation, Policy, printable};
 use agent_run_recorder::{Event, Verdict, text};
-use agent_run_sandbox::{Actor, Channel, Notice, Report, internet_address};
+use agent_run_sandbox::{
+    Actor, Channel, Command, Notice, Report, Sandbox, Status, internet_address,
+};
 use anyhow::Result;
 use jiff::Timestamp;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 use crate::listeners::Listeners;
 use crate::readiness;
@@ -31,39 +34,52 @@ use crate::supervise::{Alarm, RaiseAlarm};
 /// How long connections get, once the run has ended, to deliver what it sent.
 const DRAIN: Duration = Duration::from_secs(5);
 
+/// Connections at once, in either direction.
+const MAX_CONNECTIONS: usize = 4096;
+
 pub struct Observer {
     pub policy: Arc<Policy>,
     pub gateway: Arc<Gateway>,
     /// Each connection holds a receiver, and hears when the run has ended.
     pub ended: watch::Sender<bool>,
+    /// And each holds one of these.
+    pub places: Semaphore,
+    /// Only to send on.
+    pub control: Channel<Command, Status>,
     listeners: Listeners,
     pen: Pen,
     alarm: Arc<RaiseAlarm>,
 }
 
+/// What the observer listens to.
+pub struct Sources {
+    pub reports: Channel<(), Report>,
+    pub kernel: Option<Events>,
+    pub dns: [OwnedFd; 2],
+    pub datagrams: Vec<OwnedFd>,
+    pub published: Vec<TcpListener>,
+}
+
 impl Observer {
     pub fn new(
         policy: Arc<Policy>,
+        gateway: Arc<Gateway>,
+        sandbox: &Sandbox,
         pen: Pen,
         alarm: Arc<RaiseAlarm>,
-        listeners: Listeners,
-    ) -> Observer {
-        let gateway = Arc::new(Gateway::new(policy.clone()));
-        Observer { policy, gateway, ended: watch::Sender::new(false), listeners, pen, alarm }
+    ) -> Result<Observer> {
+        let (control, listeners) = (sandbox.control.try_clone()?, Listeners::new(sandbox.pid));
+        let (ended, places) = (watch::Sender::new(false), Semaphore::new(MAX_CONNECTIONS));
+        Ok(Observer { policy, gateway, ended, places, control, listeners, pen, alarm })
     }
 
     /// The thread ends after the run does, with the number of events that were lost.
-    pub fn start(
-        self,
-        reports: Channel<(), Report>,
-        dns: [OwnedFd; 2],
-        kernel: Option<Events>,
-    ) -> Result<JoinHandle<Result<u64>>> {
+    pub fn start(self, sources: Sources) -> Result<JoinHandle<Result<u64>>> {
         Ok(std::thread::Builder::new().spawn(move || {
             let observer = Arc::new(self);
             let run = || {
                 let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-                let lost = runtime.block_on(observer.observe(reports, dns, kernel));
+                let lost = runtime.block_on(observer.observe(sources));
                 // A name lookup cannot be cancelled, and nothing needs its answer now.
                 runtime.shutdown_background();
                 lost
@@ -72,21 +88,25 @@ impl Observer {
         })?)
     }
 
-    async fn observe(
-        self: &Arc<Self>,
-        reports: Channel<(), Report>,
-        [udp, tcp]: [OwnedFd; 2],
-        kernel: Option<Events>,
-    ) -> Result<u64> {
-        for fd in [udp.as_fd(), tcp.as_fd()] {
+    async fn observe(self: &Arc<Self>, sources: Sources) -> Result<u64> {
+        let Sources { reports, kernel, dns: [udp, tcp], datagrams, published } = sources;
+        for fd in datagrams.iter().chain([&udp, &tcp]) {
             rustix::io::ioctl_fionbio(fd, true)?;
         }
-        tokio::spawn(
-            self.gateway.clone().serve_dns_datagrams(std::net::UdpSocket::from(udp).try_into()?),
-        );
-        tokio::spawn(
-            self.gateway.clone().serve_dns_streams(std::net::TcpListener::from(tcp).try_into()?),
-        );
+        let gateway = || self.gateway.clone();
+        tokio::spawn(gateway().serve_dns_datagrams(UdpSocket::from(udp).try_into()?));
+        tokio::spawn(gateway().serve_dns_streams(TcpListener::from(tcp).try_into()?));
+        for (socket, grant) in datagrams.into_iter().zip(self.policy.net.datagram_grants()) {
+            // A datagram does not say who sent it.
+            tokio::spawn(gateway().serve_datagrams(
+                UdpSocket::from(socket).try_into()?,
+                grant,
+                self.witness(Actor::default()),
+            ));
+        }
+        for listener in published {
+            tokio::spawn(self.clone().publish(listener.try_into()?));
+        }
 
         let mut kernel = kernel.map(readiness::events).transpose()?;
         tokio::select! {
@@ -117,9 +137,13 @@ impl Observer {
                 Notice::Missing { action, path } => {
                     self.missing(&actor, action, Path::new(&path), waiting)
                 }
-                Notice::Loopback(address) if self.listeners.only_on_host(address.port()) => {
+                Notice::Loopback(address, client)
+                    if !self.policy.net.published.contains(&address.port())
+                        && self.listeners.only_on_host(address.port()) =>
+                {
                     let destination = Destination::from(address);
-                    let judgement = Judgement { firm: true, ..self.policy.net.judge(&destination) };
+                    let judgement =
+                        Judgement { firm: true, ..self.policy.net.judge(&destination, &client) };
                     self.record(
                         &actor,
                         Action::Connect,
@@ -128,12 +152,13 @@ impl Observer {
                         waiting,
                     );
                 }
-                Notice::Loopback(_) => {}
-                Notice::Connect(address) => {
+                Notice::Loopback(..) => {}
+                Notice::Connect(address, client) => {
                     _ = waiting.map(|broker| {
                         tokio::spawn(self.clone().connect(
                             actor,
                             address,
+                            client,
                             broker,
                             self.ended.subscribe(),
                         ))
@@ -203,6 +228,20 @@ impl Observer {
         );
     }
 
+    fn redact(&self, action: Action, target: &[u8]) -> Vec<u8> {
+        let secrets = &self.gateway.secrets;
+        // In a command line, quoting may have cut a secret in pieces.
+        let words = (action == Action::Exec && !self.policy.secrets.is_empty())
+            .then(|| shlex::bytes::split(target))
+            .flatten();
+        let words = words.filter(|words| words.iter().any(|word| secrets.redact(word) != *word));
+        let redacted =
+            words.map(|words| words.iter().map(|word| secrets.redact(word)).collect::<Vec<_>>());
+        let line =
+            redacted.and_then(|words| shlex::bytes::try_join(words.iter().map(Vec::as_slice)).ok());
+        line.unwrap_or_else(|| secrets.redact(target))
+    }
+
     /// `waiting` holds the call until it is dropped. With a denial, it makes that a violation.
     pub fn record(
         &self,
@@ -212,6 +251,7 @@ impl Observer {
         judgement: Judgement,
         waiting: Option<OwnedFd>,
     ) {
+        let target = &self.redact(action, target);
         let blocked = judgement.blocks(self.policy.audits());
         let Judgement { allowed, rule, reason, fix, .. } = judgement;
         let violation =
@@ -221,14 +261,15 @@ impl Observer {
         self.pen.write(Event {
             time: Timestamp::now(),
             pid: actor.pid,
-            program: text(&actor.program),
+            program: text(&self.gateway.secrets.redact(&actor.program)),
             action,
             target: text(target),
             verdict: Verdict::of(allowed),
             enforced: allowed || blocked,
             rule,
-            reason,
-            fix,
+            reason: text(&self.gateway.secrets.redact(reason.as_bytes())),
+            // A line with a secret in it would not work without.
+            fix: fix.filter(|fix| self.gateway.secrets.redact(fix.as_bytes()) == fix.as_bytes()),
         });
         if let Some((call, what)) = violation {
             // Whoever is asked to resume the run will look at the record first.

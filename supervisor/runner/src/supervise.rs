@@ -37,20 +37,14 @@ pub enum Alarm {
 
 pub type RaiseAlarm = Channel<Alarm, ()>;
 
-pub struct Signals {
-    fd: SignalFd,
-    /// The mask that we were started with, which the command gets.
-    pub inherited: SigSet,
-}
+pub struct Signals(SignalFd);
 
 impl Signals {
+    /// Before any other thread starts, so that each has them blocked.
     pub fn catch() -> Result<Signals> {
         let caught = SigSet::from_iter(CAUGHT);
-        let inherited = caught.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-        Ok(Signals {
-            fd: SignalFd::with_flags(&caught, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?,
-            inherited,
-        })
+        caught.thread_block()?;
+        Ok(Signals(SignalFd::with_flags(&caught, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?))
     }
 }
 
@@ -61,18 +55,17 @@ pub enum Ending {
     Killed,
 }
 
-pub struct Supervisor<'a> {
+pub struct Supervisor {
     pub sandbox: Sandbox,
-    pub signals: &'a Signals,
+    pub signals: Signals,
     pub terminal: Option<Relay>,
     pub alarms: Channel<(), Alarm>,
     pub on_violation: OnViolation,
 }
 
-impl Supervisor<'_> {
-    /// Starts the command. When this returns, no process of the run is left.
+impl Supervisor {
+    /// When this returns, no process of the run is left.
     pub fn run(mut self) -> Result<Ending> {
-        self.sandbox.send(&Command::Start);
         let ending = self.tend();
         // In this order, so that the last output is not lost.
         drop(self.sandbox);
@@ -83,7 +76,7 @@ impl Supervisor<'_> {
     fn tend(&mut self) -> Result<Ending> {
         let (mut held, mut asked_to_stop) = (Vec::new(), false);
         loop {
-            let ours = [self.sandbox.as_fd(), self.alarms.as_fd(), self.signals.fd.as_fd()];
+            let ours = [self.sandbox.as_fd(), self.alarms.as_fd(), self.signals.0.as_fd()];
             let mut watched: Vec<_> =
                 ours.iter().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
             watched.extend(self.terminal.iter().flat_map(Relay::interests));
@@ -107,7 +100,7 @@ impl Supervisor<'_> {
                     _ => bail!("the run was ended, because its supervisor failed"),
                 }
             }
-            while let Some(info) = self.signals.fd.read_signal()? {
+            while let Some(info) = self.signals.0.read_signal()? {
                 let signal = Signal::try_from(info.ssi_signo as i32)?;
                 asked_to_stop |= signal == Signal::SIGTSTP;
                 self.forward(signal, info.ssi_code == libc::SI_KERNEL);

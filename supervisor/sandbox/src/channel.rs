@@ -13,7 +13,7 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-const MAX_FDS: usize = 4;
+const MAX_FDS: usize = 3 + agent_run_policy::net::MAX_UDP_GRANTS;
 
 /// One end of a socket pair, which sends `Out` and receives `In`. Threads may share it.
 pub struct Channel<Out, In>(OwnedFd, PhantomData<fn(Out) -> In>);
@@ -71,6 +71,12 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
         }
         let (_, message): (bool, In) = postcard::from_bytes(&bytes).map_err(io::Error::other)?;
         Ok(Some((message, fds)))
+    }
+}
+
+impl<Out, In> Channel<Out, In> {
+    pub fn try_clone(&self) -> io::Result<Self> {
+        self.0.try_clone().map(Channel::from)
     }
 }
 

@@ -8,6 +8,7 @@ use std::process;
 use agent_run_policy::files::PROBE;
 use agent_run_policy::printable;
 use anyhow::{Context, Result, anyhow, bail};
+use nix::sys::signal::SigSet;
 use nix::unistd::Pid;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
@@ -19,6 +20,14 @@ use crate::{Channel, Plan, Status, sys};
 const TRAP_READS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/trap-reads.bpf"));
 const PASS_READS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/pass-reads.bpf"));
 
+/// What the command gets besides what the policy says.
+pub struct Inheritance {
+    /// The signals that `agent-run` was started with blocked.
+    pub signal_mask: SigSet,
+    /// The secrets that it is given in earnest.
+    pub exposed: Vec<(String, String)>,
+}
+
 pub struct Prepared {
     pub pid: Pid,
     /// `None` if the eBPF programs turned out not to enforce.
@@ -26,7 +35,11 @@ pub struct Prepared {
 }
 
 /// Forks the command's process and confines it. Its exec then waits for the broker.
-pub fn prepare(plan: &Plan, terminal: Option<&Terminal>) -> Result<Prepared> {
+pub fn prepare(
+    plan: &Plan,
+    terminal: Option<&Terminal>,
+    inheritance: Inheritance,
+) -> Result<Prepared> {
     let (ours, theirs) = Channel::<(), Status>::pair()?;
     let pid = sys::process::fork(move || {
         let (status, listener) = match confine(plan, terminal) {
@@ -35,7 +48,7 @@ pub fn prepare(plan: &Plan, terminal: Option<&Terminal>) -> Result<Prepared> {
             Err(error) => (Status::Failed(format!("{error:#}")), None),
         };
         let sent = theirs.send(&status, listener.as_ref().map(AsFd::as_fd).as_slice());
-        if listener.is_some() && sent.is_ok() { exec(plan) } else { 125 }
+        if listener.is_some() && sent.is_ok() { exec(plan, inheritance) } else { 125 }
     })?;
     match ours.receive()? {
         Some((Status::Failed(why), _)) => Err(anyhow!(why)),
@@ -67,10 +80,15 @@ fn confine(plan: &Plan, terminal: Option<&Terminal>) -> Result<Option<OwnedFd>> 
 }
 
 /// Returns a shell's status for a command that could not be run.
-fn exec(plan: &Plan) -> i32 {
+fn exec(plan: &Plan, Inheritance { signal_mask, exposed }: Inheritance) -> i32 {
     let Some((program, args)) = plan.command.split_first() else { return 125 };
-    _ = plan.signal_mask.thread_set_mask();
-    let error = process::Command::new(program).args(args).env_clear().envs(&plan.policy.env).exec();
+    _ = signal_mask.thread_set_mask();
+    let error = process::Command::new(program)
+        .args(args)
+        .env_clear()
+        .envs(&plan.policy.env)
+        .envs(exposed)
+        .exec();
     let (status, why) = match error.kind() {
         ErrorKind::NotFound => (127, "command not found".into()),
         kind => (126, kind.to_string()),

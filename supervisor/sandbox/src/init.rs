@@ -3,15 +3,18 @@
 use std::os::fd::AsFd;
 
 use agent_run_policy::view::HOSTNAME;
-use anyhow::{Context, Result, bail};
-use nix::sys::signal::SigSet;
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::signal::{SigSet, SigmaskHow};
 use rustix::process::{DumpableBehavior, Resource, Rlimit, Signal};
 
 use crate::broker::Broker;
+use crate::command::Inheritance;
 use crate::mirror::Request;
 use crate::reaper::Reaper;
 use crate::walls::{identity, landlock, network, root, terminal::Terminal};
 use crate::{Channel, Command, Decider, Plan, Report, Status, command, sys};
+
+const GIVEN_UP: &str = "the supervisor gave up the launch";
 
 pub struct Lines {
     pub control: Channel<Status, Command>,
@@ -38,8 +41,10 @@ fn confine_and_serve(plan: &Plan, lines: &Lines) -> Result<std::convert::Infalli
     ];
     sys::process::close_all(3, &own.into_iter().flatten().collect::<Vec<_>>())
         .context("cannot close inherited descriptors")?;
-    SigSet::all().thread_block()?;
-    wait_for(lines, |command| matches!(command, Command::Build))?;
+    let signal_mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+    let Some((Command::Build { exposed }, stores)) = lines.control.receive()? else {
+        bail!(GIVEN_UP)
+    };
 
     identity::assume(plan.user).context("cannot become the run's user")?;
     // After the change of user, which clears it. If the supervisor has died already, the wait for
@@ -48,8 +53,8 @@ fn confine_and_serve(plan: &Plan, lines: &Lines) -> Result<std::convert::Infalli
     // Out of the user's session, so that neither their terminal nor their process group is in reach.
     rustix::process::setsid()?;
     rustix::system::sethostname(HOSTNAME.as_bytes()).map_err(identity::explain_refusal)?;
-    let [udp, tcp] = network::build().context("cannot set up the run's network")?;
-    root::build(&plan.policy.view, pins)?;
+    let sockets = network::build(plan.datagrams).context("cannot set up the run's network")?;
+    root::build(&plan.policy.view, pins, stores)?;
     let terminal = Terminal::open(plan.terminal).context("cannot make the run's terminal")?;
 
     // The broker needs no more than this, to read a caller that has made itself non-dumpable.
@@ -60,15 +65,13 @@ fn confine_and_serve(plan: &Plan, lines: &Lines) -> Result<std::convert::Infalli
     landlock::confine_run(&plan.policy.view)?;
 
     let (terminal, master) = terminal.unzip();
-    let started = command::prepare(plan, terminal.as_ref())?;
+    let started = command::prepare(plan, terminal.as_ref(), Inheritance { signal_mask, exposed })?;
     let Some(listener) = started.listener else {
         lines.control.send(&Status::NotEnforced, &[])?;
         sys::process::exit(1);
     };
-    let handed = [Some(udp), Some(tcp), master];
-    lines
-        .control
-        .send(&Status::Built, &handed.iter().flatten().map(AsFd::as_fd).collect::<Vec<_>>())?;
+    let handed: Vec<_> = sockets.into_iter().chain(master).collect();
+    lines.control.send(&Status::Built, &handed.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
     drop(handed);
     // The broker holds a descriptor or two for each call that waits.
     let most = rustix::process::getrlimit(Resource::Nofile).maximum;
@@ -77,7 +80,7 @@ fn confine_and_serve(plan: &Plan, lines: &Lines) -> Result<std::convert::Infalli
     let broker = Broker::new(plan, listener, lines, &reaper).context("cannot start the broker")?;
 
     // The command's exec is its first trapped call, so it waits until the broker serves.
-    wait_for(lines, |command| matches!(command, Command::Start))?;
+    ensure!(matches!(lines.control.receive()?, Some((Command::Start, _))), GIVEN_UP);
     std::thread::scope(|scope| {
         let ended =
             broker.start(scope).map_err(Into::into).and_then(|()| reaper.run(&lines.control));
@@ -86,11 +89,4 @@ fn confine_and_serve(plan: &Plan, lines: &Lines) -> Result<std::convert::Infalli
         _ = lines.control.send(&status, &[]);
         sys::process::exit(0)
     })
-}
-
-fn wait_for(lines: &Lines, expected: impl Fn(&Command) -> bool) -> Result<()> {
-    match lines.control.receive()? {
-        Some((command, _)) if expected(&command) => Ok(()),
-        _ => bail!("the supervisor gave up the launch"),
-    }
 }

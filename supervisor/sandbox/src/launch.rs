@@ -1,12 +1,14 @@
 //! The supervisor's side of starting a run.
 
 use std::ffi::OsString;
-use std::fs;
+use std::fs::{self, File};
+use std::io::Write;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use agent_run_policy::{OnViolation, Policy};
 use anyhow::{Context, Result, anyhow, bail};
-use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use rustix::io::Errno;
 
@@ -43,8 +45,8 @@ pub struct Plan<'a> {
     pub terminal: [bool; 3],
     /// Whether the command starts as that terminal's foreground job.
     pub foreground: bool,
-    /// The signals that the command starts with blocked.
-    pub signal_mask: SigSet,
+    /// Where in the run's network the gateway listens for granted UDP.
+    pub datagrams: &'a [SocketAddr],
 }
 
 impl Plan<'_> {
@@ -69,11 +71,13 @@ pub struct Sandbox {
 pub struct Built {
     /// The DNS stub's UDP and TCP sockets.
     pub dns: [OwnedFd; 2],
+    /// In the order of [`Plan::datagrams`].
+    pub datagrams: Vec<OwnedFd>,
     /// The master of the run's terminal.
     pub terminal: Option<OwnedFd>,
 }
 
-/// Starts PID 1, which waits for [`Command::Build`]. The caller has one thread.
+/// Starts PID 1, which waits for [`Sandbox::build`]. The caller has one thread.
 pub fn launch(plan: &Plan) -> Result<(Sandbox, Channel<(), Report>)> {
     sys::process::keep_child_statuses()?;
     let (control, init_control) = Channel::pair()?;
@@ -98,13 +102,35 @@ pub fn launch(plan: &Plan) -> Result<(Sandbox, Channel<(), Report>)> {
 }
 
 impl Sandbox {
+    /// `stores`: the PEM and Java stores of authorities, if the view has those.
+    pub fn build(&self, exposed: Vec<(String, String)>, stores: &[&[u8]]) -> Result<()> {
+        let in_memory = |content: &&[u8]| {
+            let mut file = File::from(rustix::fs::memfd_create(
+                "authorities",
+                rustix::fs::MemfdFlags::CLOEXEC,
+            )?);
+            file.write_all(content).map(|()| file)
+        };
+        let files = stores.iter().map(in_memory).collect::<std::io::Result<Vec<_>>>()?;
+        // If PID 1 has failed already, `built` gives its reason.
+        match self
+            .control
+            .send(&Command::Build { exposed }, &files.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+        {
+            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
     /// Waits until the walls are up. `None` if the eBPF programs turned out not to enforce.
-    pub fn built(&self) -> Result<Option<Built>> {
+    pub fn built(&self, plan: &Plan) -> Result<Option<Built>> {
         match self.control.receive()? {
             Some((Status::Built, mut fds)) => {
-                let terminal = fds.drain(2.min(fds.len())..).next();
+                let terminal = fds.pop_if(|_| plan.terminal.contains(&true));
+                let datagrams = fds.split_off(2.min(fds.len()));
                 Ok(Some(Built {
                     dns: fds.try_into().ok().context("the run's sockets did not arrive")?,
+                    datagrams,
                     terminal,
                 }))
             }

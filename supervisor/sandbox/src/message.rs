@@ -3,14 +3,20 @@
 use std::ffi::OsString;
 use std::net::SocketAddr;
 
+use agent_run_policy::net::Client;
 use agent_run_policy::{Action, Judgement};
 use serde::{Deserialize, Serialize};
 
 /// From the supervisor.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Command {
-    /// The user namespace has its id maps: build the walls.
-    Build,
+    /// The user namespace has its id maps: build the walls. With it come memfds that hold the PEM and
+    /// Java stores of authorities, if the view has those.
+    Build {
+        exposed: Vec<(String, String)>,
+    },
+    /// Send a new IPv4 and a new IPv6 socket down the channel that comes with this.
+    LendSockets,
     /// The record is open: start the command.
     Start,
     /// Pass a signal to the command or, as a terminal would, to its process group.
@@ -30,7 +36,8 @@ pub enum Command {
 /// From PID 1, about the run as a whole.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Status {
-    /// The walls are up. With it come the DNS stub's UDP and TCP sockets, then the terminal if any.
+    /// The walls are up. With it come the DNS stub's UDP and TCP sockets, one for each UDP grant, and
+    /// the terminal if any.
     Built,
     Failed(String),
     /// The eBPF programs let through what they had to deny.
@@ -68,8 +75,8 @@ pub enum Notice {
         path: OsString,
     },
     /// A connection to the run's own loopback, which may have been meant for the host's.
-    Loopback(SocketAddr),
+    Loopback(SocketAddr, Client),
     /// A connection to make. The answer is 0, an errno, or none for a denial. After 0, the broker
     /// sends the stream.
-    Connect(SocketAddr),
+    Connect(SocketAddr, Client),
 }

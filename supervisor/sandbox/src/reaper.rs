@@ -8,6 +8,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 use rustix::event::{PollFd, PollFlags, poll};
 
+use crate::walls::network;
 use crate::walls::terminal::Terminal;
 use crate::{Channel, Command, Status, lock, sys};
 
@@ -67,10 +68,14 @@ impl Reaper {
                 [PollFd::new(&signals, PollFlags::IN), PollFd::new(control, PollFlags::IN)];
             rustix::io::retry_on_intr(|| poll(&mut ready, None))?;
             if !ready[1].revents().is_empty() {
-                let Some((command, _)) = control.receive()? else {
-                    bail!("the supervisor is gone")
-                };
-                self.obey(&command);
+                match control.receive()? {
+                    // The visitor is turned away if this fails.
+                    Some((Command::LendSockets, mut asker)) => {
+                        _ = asker.pop().map(network::lend_sockets)
+                    }
+                    Some((command, _)) => self.obey(&command),
+                    None => bail!("the supervisor is gone"),
+                }
             }
             while let Some(info) = signals.read_signal()? {
                 if info.ssi_signo != libc::SIGCHLD as u32 {
@@ -101,7 +106,7 @@ impl Reaper {
                 _ = kill(EVERYONE, if pause { Signal::SIGSTOP } else { Signal::SIGCONT });
             }
             Command::Kill => _ = kill(EVERYONE, Signal::SIGKILL),
-            Command::Build | Command::Start => {}
+            Command::Build { .. } | Command::Start | Command::LendSockets => {}
         }
     }
 

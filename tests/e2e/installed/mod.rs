@@ -1,6 +1,7 @@
 //! Real agents, toolchains and browsers, which the test guests do not have.
 
 mod agent;
+mod as_root;
 mod cpython;
 mod packages;
 mod programs;

@@ -135,3 +135,24 @@ fn pip_and_uv_install_and_reuse_their_caches() {
     }
     assert!(!lab.exists("../.cache/uv") && !lab.exists("../.cache/pip"));
 }
+
+#[test]
+fn a_private_registry_works_with_a_placeholder_for_its_token() {
+    let (lab, site) = crate::requests::site(
+        "net.allow = ['api.test:PORT']\nsecrets.NPM_TOKEN = { from = 'command:echo dummy-token', hosts = ['api.test'] }",
+    );
+    put_first_on_path(&lab, &[&directory_of("node")]);
+    let url = format!("//api.test:{}/", site.port);
+    lab.write("../package/package.json", json!({ "name": "dep", "version": "1.0.0" }).to_string());
+    let version = json!({ "name": "dep", "version": "1.0.0", "dist": { "tarball": format!("https:{url}dep.tgz") } });
+    lab.write("../site/dep", json!({ "name": "dep", "dist-tags": { "latest": "1.0.0" }, "versions": { "1.0.0": version } }).to_string());
+    lab.host("cd ~; tar czf site/dep.tgz package; echo {} > project/package.json");
+    lab.write(".npmrc", format!("registry=https:{url}\n{url}:_authToken=${{NPM_TOKEN}}\naudit=false\nupdate-notifier=false"));
+    lab.works("npm install dep; test -e node_modules/dep/package.json");
+    let seen = site.seen();
+    assert!(
+        seen.len() >= 2
+            && seen.iter().all(|request| request.contains("authorization: Bearer dummy-token\n")),
+        "{seen:?}"
+    );
+}

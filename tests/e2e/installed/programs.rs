@@ -53,3 +53,41 @@ fn node_and_java_reach_an_allowed_host_by_name() {
     );
     assert_eq!(lab.works("node get.mjs; java Get.java"), "hellohello");
 }
+
+#[test]
+fn common_clients_trust_an_opened_connection_with_no_set_up() {
+    let (lab, site) = crate::requests::site("net.allow = ['GET api.test:PORT/**']");
+    put_first_on_path(&lab, &[&directory_of("node")]);
+    lab.host("git init -q ~/work; git -C ~/work commit -q --allow-empty -m ok; git clone -q --bare ~/work ~/site/r.git; git -C ~/site/r.git update-server-info");
+    let url = format!("https://api.test:{}", site.port);
+    let java = format!(
+        "System.out.print(java.net.http.HttpClient.newHttpClient().send(java.net.http.HttpRequest.newBuilder(java.net.URI.create(\"{url}\")).build(), java.net.http.HttpResponse.BodyHandlers.ofString()).body());"
+    );
+    lab.write(
+        "Get.java",
+        format!(
+            "class Get {{ public static void main(String[] args) throws Exception {{ {java} }} }}"
+        ),
+    );
+    let script = format!(
+        "env -i /usr/bin/curl -sS {url}; git clone -q {url}/r.git; git -C r log --format=%s; java Get.java
+        for library in requests httpx; do python3 -c \"import $library; print($library.get('{url}').text, end='')\"; done
+        node -e \"fetch('{url}').then(it => it.text()).then(it => process.stdout.write(it))\""
+    );
+    assert_eq!(lab.works(&script), "ok\n".repeat(6));
+}
+
+#[test]
+fn content_rules_see_through_every_common_encoding() {
+    let (lab, _site) = crate::requests::site(crate::content::RULES);
+    lab.python(
+        "
+import brotli, gzip, os, requests, zlib, zstandard
+encoders = {'br': brotli.compress, 'deflate': zlib.compress, 'zstd': zstandard.compress,
+            'gzip': lambda text: gzip.compress(text[:4]) + gzip.compress(text[4:]), 'deflate, gzip': lambda text: gzip.compress(zlib.compress(text))}
+for name, encode in encoders.items():
+    post = lambda text: requests.post('https://' + os.environ['API'], encode(text), headers={'Content-Encoding': name}).status_code
+    assert (post(b'project-12'), post(b'project-1234')) == (200, 403), name
+",
+    );
+}

@@ -3,6 +3,7 @@
 mod namespace;
 mod probe;
 mod server;
+mod site;
 
 use std::cell::RefCell;
 use std::ffi::OsStr;
@@ -18,6 +19,7 @@ use serde_json::Value;
 pub use namespace::isolated;
 pub use probe::Probe;
 pub use server::Server;
+pub use site::Site;
 
 pub const SECRET: &str = "secret-dummy-value\n";
 
@@ -56,7 +58,7 @@ pub fn is_emulated() -> bool {
 /// How much work a randomised test does: `AGENT_RUN_TEST_SCALE`, or else what is quick.
 pub fn scale(quick: usize) -> usize {
     let asked = std::env::var("AGENT_RUN_TEST_SCALE").ok().map(|it| it.parse().unwrap());
-    asked.unwrap_or(if is_emulated() { quick / 5 } else { quick })
+    asked.unwrap_or(if is_emulated() { quick / 10 } else { quick })
 }
 
 #[track_caller]

@@ -13,7 +13,15 @@ pub struct Server {
 impl Server {
     /// Hands each connection to `serve`.
     pub fn raw(serve: impl Fn(TcpStream) -> std::io::Result<()> + Send + Sync + 'static) -> Server {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        Server::at("127.0.0.1:0", serve)
+    }
+
+    /// Any address but loopback's is for a test's own network namespace.
+    pub fn at(
+        address: &str,
+        serve: impl Fn(TcpStream) -> std::io::Result<()> + Send + Sync + 'static,
+    ) -> Server {
+        let listener = TcpListener::bind(address).unwrap();
         let server =
             Server { port: listener.local_addr().unwrap().port(), connections: Arc::default() };
         let (connections, serve) = (server.connections.clone(), Arc::new(serve));

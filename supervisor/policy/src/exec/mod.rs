@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use agent_run_matcher::{Access, List};
 
 pub use invocation::{HEAD_LEN, Invocation};
-pub(crate) use rule::{find_program, is_program, spell_program};
+pub(crate) use rule::{ExecRule, find_program, is_program, spell_program};
 
 use crate::document::Document;
 use crate::files::grant::WritableTrees;
@@ -18,7 +18,7 @@ use crate::glob::PathGlob;
 use crate::resolve::Resolver;
 use crate::{Context, Error, Judgement, Key, Rule};
 use invocation::Handover;
-use rule::{ExecRule, is_fixed};
+use rule::is_fixed;
 
 /// Where programs are looked for when PATH is not set.
 pub const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
@@ -121,7 +121,7 @@ impl ExecRules {
                     .is_some_and(|it| !it.rule.negated)
             };
             !lists.allow.as_ref().is_none_or(open)
-                || lists.deny.iter().any(|it| !it.words.is_empty())
+                || lists.deny.iter().any(|it| !it.words.is_empty() || it.rule.negated)
         })
     }
 

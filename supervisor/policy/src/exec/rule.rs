@@ -18,7 +18,7 @@ pub struct ExecRule {
     pub rule: Rule,
     /// The program by name, if the rule gives one.
     pub name: Option<Word>,
-    /// The program by path: as the rule gives it, or where PATH leads for a denied name.
+    /// The program by path: as the rule gives it, or where PATH leads, unless the name is in `exec.allow`.
     pub paths: Vec<PathGlob>,
     pub words: Vec<Word>,
 }
@@ -78,7 +78,7 @@ impl ExecRule {
         }
         let name = Word::parse(program)?;
         let names =
-            name.0.iter().filter(|_| rule.key == Key::ExecDeny).filter_map(|name| literal(name));
+            name.0.iter().filter(|_| rule.key != Key::ExecAllow).filter_map(|name| literal(name));
         let aliased = |path: PathBuf| {
             let found = resolver.resolve(&path);
             let planted = rule.loosens() && trees.planted(&found).is_some();

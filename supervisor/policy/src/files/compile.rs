@@ -10,13 +10,15 @@ use crate::automaton::Builder;
 use crate::exec::ExecRules;
 use crate::glob::PathGlob;
 use crate::resolve::Resolver;
-use crate::view::{RETIRED, View};
+use crate::secret::{Provider, Secret};
+use crate::view::{BUNDLE, RETIRED, View};
 use crate::{Context, Error, Key, Layers, Mode, PROJECT_POLICY, Rule};
 
 pub(crate) fn compile(
     layers: &Layers,
     rules: &[PathRule],
     exec: &ExecRules,
+    secrets: &[Secret],
     view: &View,
     context: &Context,
     resolver: &Resolver,
@@ -42,6 +44,14 @@ pub(crate) fn compile(
     }
     table.add_ceiling(layers, resolver)?;
     table.entries.extend(exec.denied_programs());
+    for Secret { from, origin, .. } in secrets {
+        if let Provider::File(path) = from {
+            let rule = Rule::new(Key::Deny, &path.to_string_lossy(), origin.clone());
+            let found = resolver.resolve(path);
+            let places = found.links.into_iter().map(|link| link.at).chain([found.path]);
+            table.add(List::CeilingDeny, &rule, places.map(PathGlob::exactly).collect());
+        }
+    }
     let has_read_exceptions = table.entries.iter().any(limits_reading);
 
     table.add_guards(layers, resolver);
@@ -191,7 +201,7 @@ impl Table<'_> {
             List::Given,
             Key::Read,
             "every run may read /proc and its standard input",
-            &mut [Path::new("/proc")].into_iter().chain(context.stdin.as_deref()),
+            &mut ["/proc", BUNDLE].map(Path::new).into_iter().chain(context.stdin.as_deref()),
         );
         self.add(
             List::CeilingDeny,

@@ -114,7 +114,13 @@ impl Repository {
         let mut rules = Vec::new();
         let mut add = |negated, path: &Path, beneath: &str| {
             let text = escape(path.as_os_str().as_bytes()) + beneath;
-            rules.push(Rule { key: Key::Readonly, text, negated, origin: origin.clone() });
+            rules.push(Rule {
+                key: Key::Readonly,
+                text,
+                negated,
+                program: None,
+                origin: origin.clone(),
+            });
         };
         let common = self.directories.as_ref().map(|(_, common)| common);
         let by_pattern = |path: &Path| path.iter().any(|name| name == ".git");

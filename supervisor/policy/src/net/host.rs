@@ -43,6 +43,9 @@ impl FromStr for HostName {
             _ if text.contains('*') => {
                 "a wildcard stands for whole labels at the start: \"*.example.com\""
             }
+            _ if text.contains('/') => {
+                "a rule on a path begins with a method: \"GET api.example.com/v1/**\""
+            }
             _ if !text.is_ascii() => "write an international name in its xn-- form",
             _ => "for example: \"api.example.com\", \"*.example.org\" or \"10.0.0.5:5432\"",
         };
@@ -69,6 +72,30 @@ impl From<SocketAddr> for Destination {
         // To connect to the unspecified address is to connect to loopback.
         let ip = if ip.is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { ip };
         Destination { host: Host::Address(ip), port: address.port() }
+    }
+}
+
+impl Destination {
+    /// Whether a TLS server name or `Host` header, less its port, names this destination.
+    pub fn is_called(&self, claimed: &str) -> bool {
+        let address =
+            claimed.trim_matches(['[', ']']).parse::<IpAddr>().map(|it| it.to_canonical());
+        match (&self.host, claimed.parse::<HostName>()) {
+            (Host::Name(name), claimed) => claimed.is_ok_and(|it| it == *name),
+            (Host::Address(ours), Ok(name)) => ours.is_loopback() && name.is_localhost(),
+            (Host::Address(ours), Err(_)) => {
+                address.is_ok_and(|it| it == *ours || (ours.is_loopback() && it.is_unspecified()))
+            }
+        }
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Host::Name(name) => f.write_str(&name.0),
+            Host::Address(address) => address.fmt(f),
+        }
     }
 }
 

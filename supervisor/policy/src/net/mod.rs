@@ -1,34 +1,43 @@
 //! The `[net]` rules.
 
+mod entry;
 mod host;
 mod pattern;
+mod request;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
 
 pub use host::{Destination, Host, HostName, is_public};
 pub use pattern::Pattern;
+pub use request::UrlPath;
 
 use crate::document::Document;
-use crate::files::grant::{WritableTrees, planted_error};
-use crate::glob::{PathGlob, escape};
+use crate::exec::Invocation;
+use crate::files::FileRules;
+use crate::files::grant::WritableTrees;
+use crate::glob::escape;
 use crate::resolve::{Resolved, Resolver};
-use crate::{Context, Error, Judgement, Key, Rule};
+use crate::{Context, Error, Judgement, Key};
+use entry::{Entry, Target, gives_host_away};
 use pattern::Hosts;
 
-#[derive(Debug)]
-enum Target {
-    Tcp(Pattern),
-    Unix(Vec<Resolved>),
-}
+/// Each takes a socket, and they are handed over in one message.
+pub const MAX_UDP_GRANTS: usize = 32;
+
+/// Who is connecting, as the numbers of the entries' programs that it is.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Client(Vec<usize>);
 
 #[derive(Debug)]
 struct Lists {
     /// `None` where the host's policy has no such list.
-    allow: Option<Vec<(Rule, Target)>>,
-    deny: Vec<(Rule, Target)>,
+    allow: Option<Vec<Entry>>,
+    deny: Vec<Entry>,
     pins: HashMap<HostName, IpAddr>,
     cited: String,
     firm: bool,
@@ -38,6 +47,17 @@ struct Lists {
 pub struct NetRules {
     own: Lists,
     ceiling: Lists,
+    /// The run's ports that are reachable on the host's loopback.
+    pub published: Vec<u16>,
+}
+
+/// What is being judged.
+struct Ask<'a> {
+    client: &'a Client,
+    /// The entry that would name it.
+    spelled: String,
+    /// The flag says that a bare host stands for every port, as it does where an entry takes away.
+    matches: &'a dyn Fn(&Entry, bool) -> bool,
 }
 
 impl NetRules {
@@ -47,13 +67,15 @@ impl NetRules {
         resolver: &Resolver,
         trees: &WritableTrees,
     ) -> Result<NetRules, Error> {
-        let lists = |document: &Document, firm: bool| {
-            let list = |key| {
-                let parse = |rule: &Rule| match Target::parse(rule, context, resolver, trees) {
-                    Ok(target) => Ok((rule.clone(), target)),
-                    Err(error) => Err(error.at(&rule.origin)),
-                };
-                document.list(key).map(parse).collect::<Result<Vec<_>, _>>()
+        let mut numbers = 0..;
+        let mut lists = |document: &Document, firm: bool| {
+            let mut list = |key| {
+                let rules = document.list(key).zip(&mut numbers);
+                let parsed = rules.map(|(rule, number)| {
+                    Entry::parse(rule, number, context, resolver, trees)
+                        .map_err(|error| error.at(&rule.origin))
+                });
+                parsed.collect::<Result<Vec<_>, _>>()
             };
             let binds = !firm || document.declared(Key::NetAllow).is_some();
             let allow = binds.then(|| list(Key::NetAllow)).transpose()?;
@@ -69,20 +91,147 @@ impl NetRules {
                 firm,
             })
         };
-        Ok(NetRules { own: lists(own, false)?, ceiling: lists(ceiling, true)? })
+        let mut published: Vec<_> = own.publish.iter().flatten().map(|(port, _)| *port).collect();
+        published.sort_unstable();
+        published.dedup();
+        let permitted = |port| {
+            ceiling.publish.as_ref().is_none_or(|ports| ports.iter().any(|(it, _)| *it == port))
+        };
+        if let Some((_, origin)) = own.publish.iter().flatten().find(|(port, _)| !permitted(*port))
+        {
+            return Err(Error::new("the host's policy does not let this port be published")
+                .help("remove it")
+                .at(origin));
+        }
+        let rules = NetRules { own: lists(own, false)?, ceiling: lists(ceiling, true)?, published };
+        if let Some(entry) = rules
+            .own
+            .allow
+            .iter()
+            .flatten()
+            .filter(|it| matches!(it.target, Target::Udp(_)))
+            .nth(MAX_UDP_GRANTS)
+        {
+            return Err(Error::new(format!("there are more than {MAX_UDP_GRANTS} UDP entries"))
+                .at(&entry.rule.origin));
+        }
+        Ok(rules)
     }
 
-    /// The verdict on a destination as the agent names it.
-    pub fn judge(&self, destination: &Destination) -> Judgement {
-        let matches = |target: &Target, denying| matches!(target, Target::Tcp(it) if it.matches(destination, denying));
-        let entry = match (&destination.host, destination.port) {
-            (Host::Name(name), 80 | 443) => name.as_str().to_owned(),
-            (Host::Address(address), port) if Hosts::Loopback.matches(&Host::Address(*address)) => {
-                format!("localhost:{port}")
-            }
-            _ => destination.to_string(),
+    fn entries(&self) -> impl Iterator<Item = &Entry> {
+        [&self.own, &self.ceiling]
+            .into_iter()
+            .flat_map(|lists| lists.allow.iter().flatten().chain(&lists.deny))
+    }
+
+    pub fn names_programs(&self) -> bool {
+        self.entries().any(|entry| entry.program.is_some())
+    }
+
+    /// The client that runs any of the executables at `paths`.
+    pub fn client(&self, paths: Vec<PathBuf>, files: &FileRules) -> Client {
+        let call = Invocation { paths, args: Vec::new() };
+        let programs = self.entries().filter_map(|entry| entry.program.as_ref());
+        Client(
+            programs
+                .filter(|(_, program)| program.matches(&call, files))
+                .map(|(number, _)| *number)
+                .collect(),
+        )
+    }
+
+    /// The verdict on a connection, which is allowed if some request on it could be.
+    pub fn judge(&self, destination: &Destination, client: &Client) -> Judgement {
+        self.judge_tcp(destination, client, spell(destination), &|_, entry| entry.rule.loosens())
+    }
+
+    pub fn judge_request(
+        &self,
+        destination: &Destination,
+        client: &Client,
+        method: &str,
+        path: &UrlPath,
+    ) -> Judgement {
+        let judge = |segments: &Vec<Vec<u8>>| {
+            let spelled = format!(
+                "{method} {}/{}",
+                spell(destination),
+                segments
+                    .iter()
+                    .map(|it| escape(it).replace('/', "%2F"))
+                    .collect::<Vec<_>>()
+                    .join("/")
+            );
+            self.judge_tcp(destination, client, spelled, &|request, entry| {
+                request.matches(method, segments, !entry.rule.loosens())
+            })
         };
-        self.judge_both(&entry, matches)
+        let mut judgements = path.readings.iter().map(judge);
+        let first =
+            judgements.next().unwrap_or_else(|| Judgement::wall("the path cannot be judged"));
+        if first.allowed { judgements.find(|it| !it.allowed).unwrap_or(first) } else { first }
+    }
+
+    /// Whether a verdict on `destination` can depend on the request.
+    pub fn judges_requests(&self, destination: &Destination, client: &Client) -> bool {
+        let about = |entry: &&Entry| matches!(&entry.target, Target::Request(it) if it.destination.matches(destination, true));
+        let mut requests =
+            self.entries().filter(about).filter(|entry| client.is_subject_to(entry)).peekable();
+        requests.peek().is_some()
+            && (requests.any(|entry| !entry.rule.loosens())
+                || !self.judge_tcp(destination, client, String::new(), &|_, _| false).allowed)
+    }
+
+    pub fn has_request_rules(&self) -> bool {
+        self.entries().any(|entry| matches!(entry.target, Target::Request(_)))
+    }
+
+    fn judge_tcp(
+        &self,
+        destination: &Destination,
+        client: &Client,
+        spelled: String,
+        covers: &dyn Fn(&request::RequestPattern, &Entry) -> bool,
+    ) -> Judgement {
+        let matches = |entry: &Entry, every_port| match &entry.target {
+            Target::Tcp(pattern) => pattern.matches(destination, every_port),
+            Target::Request(request) => {
+                request.destination.matches(destination, every_port) && covers(request, entry)
+            }
+            Target::Udp(_) | Target::Unix(_) => false,
+        };
+        self.judge_both(&Ask { client, spelled, matches: &matches })
+    }
+
+    /// The destinations that datagrams may be sent to, each with its grant.
+    pub fn datagram_grants(&self) -> Vec<(Destination, Judgement)> {
+        let mut grants: Vec<(Destination, Judgement)> = Vec::new();
+        for entry in self.own.allow.iter().flatten() {
+            if let Target::Udp(destination) = &entry.target
+                && grants.iter().all(|(known, _)| known != destination)
+            {
+                grants.push((destination.clone(), self.judge_udp(destination)));
+            }
+        }
+        grants.retain(|(_, judgement)| judgement.allowed);
+        grants
+    }
+
+    pub fn judge_udp(&self, destination: &Destination) -> Judgement {
+        let matches = |entry: &Entry, tightens: bool| match &entry.target {
+            Target::Udp(named) => named == destination,
+            Target::Tcp(pattern) => {
+                tightens
+                    && (entry.rule.key == Key::NetDeny || entry.rule.negated)
+                    && pattern.matches(destination, true)
+            }
+            _ => false,
+        };
+        self.judge_both(&Ask {
+            client: &Client::default(),
+            spelled: format!("udp:{destination}"),
+            matches: &matches,
+        })
     }
 
     /// The address that the policy fixes for `name`.
@@ -91,29 +240,25 @@ impl NetRules {
     }
 
     /// Why an allowed `name` may not be reached at the `address` that it resolves or is pinned to.
-    pub fn address_denial(&self, name: &HostName, address: SocketAddr) -> Option<Judgement> {
+    pub fn address_denial(
+        &self,
+        name: &HostName,
+        address: SocketAddr,
+        client: &Client,
+    ) -> Option<Judgement> {
         let destination = Destination::from(address);
         let pinned_in = |lists: &Lists| lists.pins.get(name) == Some(&address.ip());
+        // `*` has had its say about the name.
+        let matches = |entry: &Entry, denying| matches!(&entry.target, Target::Tcp(it) if !(denying && it.hosts == Hosts::Public) && it.matches(&destination, denying));
+        let ask = Ask { client, spelled: destination.to_string(), matches: &matches };
         [&self.ceiling, &self.own].into_iter().find_map(|lists| {
             // The user's pin must not lend a name that the host allows to some other address.
             let repinned = lists.firm && pinned_in(&self.own);
             let vouched = pinned_in(lists)
                 || pinned_in(&self.ceiling)
                 || (is_public(address.ip()) && !repinned);
-            let matches = |target: &Target, denying| match target {
-                // `*` has had its say about the name.
-                Target::Tcp(it) => {
-                    !(denying && it.hosts == Hosts::Public) && it.matches(&destination, denying)
-                }
-                Target::Unix(_) => false,
-            };
-            let entry = destination.to_string();
-            let denial = if vouched {
-                lists.denial(&entry, &matches)
-            } else {
-                lists.judge(&entry, &matches)
-            };
-            let denial = denial.filter(|it| !it.allowed)?;
+            let denial = if vouched { lists.denial(&ask) } else { lists.judge(&ask) }
+                .filter(|it| !it.allowed)?;
             Some(Judgement {
                 reason: format!("it resolves to {}: {}", address.ip(), denial.reason),
                 ..denial
@@ -123,21 +268,22 @@ impl NetRules {
 
     /// The verdict on a Unix socket of the host's, by its resolved path.
     pub fn judge_unix(&self, path: &Path) -> Judgement {
-        let entry = format!("unix:{}", escape(path.as_os_str().as_bytes()));
-        let matches = |target: &Target, _| matches!(target, Target::Unix(it) if it.iter().any(|it| it.path == path));
-        let judgement = self.judge_both(&entry, matches);
+        let matches = |entry: &Entry, _| matches!(&entry.target, Target::Unix(it) if it.iter().any(|it| it.path == path));
+        let spelled = format!("unix:{}", escape(path.as_os_str().as_bytes()));
+        let judgement =
+            self.judge_both(&Ask { client: &Client::default(), spelled, matches: &matches });
         Judgement { fix: judgement.fix.filter(|_| !gives_host_away(path)), ..judgement }
     }
 
-    fn judge_both(&self, entry: &str, matches: impl Fn(&Target, bool) -> bool) -> Judgement {
-        let ceiling = self.ceiling.judge(entry, &matches).filter(|it| !it.allowed);
+    fn judge_both(&self, ask: &Ask) -> Judgement {
+        let ceiling = self.ceiling.judge(ask).filter(|it| !it.allowed);
         ceiling
-            .or_else(|| self.own.judge(entry, &matches))
+            .or_else(|| self.own.judge(ask))
             .unwrap_or_else(|| Judgement::ungranted(&self.own.cited, false))
     }
 
     pub(crate) fn granted_sockets(&self) -> impl Iterator<Item = &Resolved> {
-        let targets = self.own.allow.iter().flatten().map(|(_, target)| target);
+        let targets = self.own.allow.iter().flatten().map(|entry| &entry.target);
         let sockets = targets.filter_map(|target| {
             if let Target::Unix(sockets) = target { Some(sockets) } else { None }
         });
@@ -145,92 +291,68 @@ impl NetRules {
     }
 
     /// Grants of one host and port that something else denies, each with that denial.
-    pub(crate) fn overruled(&self) -> impl Iterator<Item = (&Rule, Judgement)> {
+    pub(crate) fn overruled(&self) -> impl Iterator<Item = (&crate::Rule, Judgement)> {
         let contested = !self.own.deny.is_empty()
             || self.ceiling.allow.is_some()
             || !self.ceiling.deny.is_empty();
-        self.own
+        let grants = self
+            .own
             .allow
             .iter()
             .flatten()
-            .filter(move |(rule, _)| contested && !rule.negated)
-            .filter_map(|(rule, target)| {
-                let Target::Tcp(pattern) = target else { return None };
-                let https = pattern.destination()?;
-                let http = Destination {
-                    port: pattern.ports.as_ref().map_or(80, |_| https.port),
-                    ..https.clone()
-                };
-                Some((rule, self.judge(&https)))
-                    .filter(|(_, it)| !it.allowed && !self.judge(&http).allowed)
-            })
+            .filter(move |it| contested && !it.rule.negated && it.program.is_none());
+        grants.filter_map(|Entry { rule, target, .. }| {
+            let Target::Tcp(pattern) = target else { return None };
+            let https = pattern.destination()?;
+            let http = Destination {
+                port: pattern.ports.as_ref().map_or(80, |_| https.port),
+                ..https.clone()
+            };
+            let judge = |destination| self.judge(destination, &Client::default());
+            Some((rule, judge(&https))).filter(|(_, it)| !it.allowed && !judge(&http).allowed)
+        })
+    }
+}
+
+impl Client {
+    fn is_subject_to(&self, entry: &Entry) -> bool {
+        entry.program.as_ref().is_none_or(|(number, _)| self.0.contains(number))
     }
 }
 
 impl Lists {
-    fn denial(&self, entry: &str, matches: &impl Fn(&Target, bool) -> bool) -> Option<Judgement> {
-        let (rule, _) = self.deny.iter().rfind(|(_, target)| matches(target, true))?;
+    fn denial(&self, ask: &Ask) -> Option<Judgement> {
+        let Entry { rule, .. } =
+            self.deny.iter().rfind(|it| ask.client.is_subject_to(it) && (ask.matches)(it, true))?;
         (!rule.negated).then(|| {
-            Judgement::by(rule, false, self.firm).fixed_by(Key::NetDeny.line(&format!("!{entry}")))
+            Judgement::by(rule, false, self.firm)
+                .fixed_by(Key::NetDeny.line(&format!("!{}", ask.spelled)))
         })
     }
 
-    fn judge(&self, entry: &str, matches: &impl Fn(&Target, bool) -> bool) -> Option<Judgement> {
-        // A bare `!host` takes every port out, as a denial would.
-        let last = |list: &Vec<(Rule, Target)>| match list
+    fn judge(&self, ask: &Ask) -> Option<Judgement> {
+        let last = |list: &Vec<Entry>| match list
             .iter()
-            .rfind(|(rule, target)| matches(target, rule.negated))
+            .rfind(|it| ask.client.is_subject_to(it) && (ask.matches)(it, it.rule.negated))
         {
-            Some((rule, _)) => Judgement::by(rule, !rule.negated, self.firm && rule.negated),
+            Some(Entry { rule, .. }) => {
+                Judgement::by(rule, !rule.negated, self.firm && rule.negated)
+            }
             None => Judgement::ungranted(&self.cited, self.firm),
         };
-        let grant = self.allow.as_ref().map(|list| last(list).fixed_by(Key::NetAllow.line(entry)));
-        Judgement::overrule(self.denial(entry, matches), grant)
+        let grant =
+            self.allow.as_ref().map(|list| last(list).fixed_by(Key::NetAllow.line(&ask.spelled)));
+        Judgement::overrule(self.denial(ask), grant)
     }
 }
 
-impl Target {
-    fn parse(
-        rule: &Rule,
-        context: &Context,
-        resolver: &Resolver,
-        trees: &WritableTrees,
-    ) -> Result<Target, Error> {
-        let Some((kind @ ("unix" | "unsafe-unix"), path)) = rule.text.split_once(':') else {
-            return Pattern::parse(&rule.text).map(Target::Tcp);
-        };
-        let mut sockets = Vec::new();
-        for glob in PathGlob::parse(path, context)? {
-            let found = resolver.resolve(&glob.prefix);
-            if !glob.rest.is_empty() {
-                return Err(
-                    Error::new("a socket's path cannot have wildcards").help("name each socket")
-                );
-            }
-            if let Some(link) = trees.planted(&found).filter(|_| rule.loosens()) {
-                return Err(planted_error(link, &found.path));
-            }
-            if kind == "unix"
-                && rule.loosens()
-                && (gives_host_away(&found.path) || gives_host_away(&glob.prefix))
-            {
-                return Err(Error::new("whoever can use this socket can run anything on the host")
-                    .help("remove the entry: the run would not be confined"));
-            }
-            sockets.push(found);
-        }
-        Ok(Target::Unix(sockets))
+/// A destination as a person would write it in a policy.
+fn spell(destination: &Destination) -> String {
+    match (&destination.host, destination.port) {
+        (Host::Name(name), 80 | 443) => name.as_str().to_owned(),
+        (host, port) if Hosts::Loopback.matches(host) => format!("localhost:{port}"),
+        _ => destination.to_string(),
     }
-}
-
-/// The sockets of container engines, systemd and D-Bus.
-fn gives_host_away(path: &Path) -> bool {
-    const SERVICES: [&str; 9] =
-        ["docker", "podman", "containerd", "crio", "lxd", "incus", "libvirt", "systemd", "dbus"];
-    let is_service =
-        |name: &str| SERVICES.contains(&name.split(['.', '-', '_']).next().unwrap_or_default());
-    path.iter().rev().take(2).filter_map(|name| name.to_str()).any(is_service)
-        || path.ends_with("bus")
 }
 
 fn pin(name: &str, address: &str) -> Result<(HostName, IpAddr), Error> {

@@ -1,4 +1,4 @@
-//! One entry of `net.allow` or `net.deny`.
+//! Hosts and ports, as rules name them.
 
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
@@ -31,16 +31,6 @@ impl Pattern {
         if let Some((_, rest)) = text.split_once("://") {
             let host = rest.split('/').next().unwrap_or_default();
             return Err(Error::new("expected a host, not a URL").help(format!("write \"{host}\"")));
-        }
-        if let Some((_, rest)) = text
-            .split_once(' ')
-            .filter(|(method, _)| method.bytes().all(|byte| byte.is_ascii_uppercase()))
-        {
-            let host = rest.split('/').next().unwrap_or_default().trim();
-            return Err(Error::new(
-                "rules on HTTP requests are not supported by this version of agent-run",
-            )
-            .help(format!("name the whole host instead: \"{host}\"")));
         }
         let (hosts, ports) = match text.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
             Some((address, "")) => (address, None),

@@ -1,5 +1,6 @@
 //! The run's view of the file system, as plain data for the sandbox to build.
 
+mod authority;
 mod plan;
 
 use std::collections::BTreeMap;
@@ -10,6 +11,8 @@ use std::path::{Path, PathBuf};
 use crate::Rule;
 use crate::glob::{self, PathGlob, Token};
 
+pub(crate) use authority::BUNDLE_VARIABLES;
+pub use authority::{BUNDLE, Store};
 pub(crate) use plan::Planner;
 
 pub const HOSTNAME: &str = "agent-run";
@@ -56,6 +59,8 @@ pub enum Node {
     Text {
         content: Vec<u8>,
     },
+    /// Its content comes from the gateway, at launch.
+    Authorities(Store),
     Proc,
     Terminals,
 }
@@ -112,6 +117,11 @@ impl View {
                 self.enclosing(path),
                 Some((_, Node::Host { .. } | Node::Device { .. } | Node::Proc | Node::Terminals))
             )
+    }
+
+    /// Whether the gateway may open TLS, and so needs an authority that the run trusts.
+    pub fn trusts_gateway(&self) -> bool {
+        self.nodes.contains_key(Path::new(BUNDLE))
     }
 
     /// Whether the walls alone would let the run write to the host's file at `path`.

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
-use super::{CACHE_MARK, Ground, HOSTNAME, Mirror, Node, RESOLVER, View};
+use super::authority::host_stores;
+use super::{BUNDLE, CACHE_MARK, Ground, HOSTNAME, Mirror, Node, RESOLVER, Store, View};
 use crate::files::grant::{Located, PathRule};
 use crate::glob::{self, Part, PathGlob, Token};
 use crate::resolve::{Kind, Resolved, Resolver};
@@ -194,6 +195,17 @@ impl<'a> Planner<'a> {
             && !self.view.shows_host(path)
         {
             self.view.nodes.insert(path.into(), Node::Text { content });
+        }
+    }
+
+    /// Has the run trust its gateway.
+    pub fn add_authorities(&mut self) {
+        self.view.nodes.insert(BUNDLE.into(), Node::Authorities(Store::Pem));
+        for (path, store) in host_stores(self.context) {
+            let found = self.resolver.resolve(&path);
+            if found.kind == Kind::File && self.view.ground(&found.path) == Ground::Host {
+                self.view.nodes.insert(found.path, Node::Authorities(store));
+            }
         }
     }
 

@@ -1,10 +1,13 @@
 use agent_run_policy::Policy;
-use agent_run_policy::net::{HostName, Pattern, is_public};
+use agent_run_policy::net::{Client, HostName, Pattern, is_public};
 
 use crate::compile;
 
 fn allows(policy: &Policy, destination: &str) -> bool {
-    policy.net.judge(&Pattern::parse(destination).unwrap().destination().unwrap()).allowed
+    policy
+        .net
+        .judge(&Pattern::parse(destination).unwrap().destination().unwrap(), &Client::default())
+        .allowed
 }
 
 #[test]
@@ -60,7 +63,10 @@ fn a_name_that_resolves_to_a_private_address_needs_that_address_granted() {
     let rules = "[net]\nallow = ['*.test', '10.0.0.5']\ndeny = ['8.8.4.0/24']\nhosts = { 'db.test' = '10.0.0.9' }";
     let policy = compile(rules).unwrap();
     let reaches = |name: &str, address: &str| {
-        policy.net.address_denial(&name.parse().unwrap(), address.parse().unwrap()).is_none()
+        policy
+            .net
+            .address_denial(&name.parse().unwrap(), address.parse().unwrap(), &Client::default())
+            .is_none()
     };
     assert!(
         reaches("a.test", "8.8.8.8:443")

@@ -15,7 +15,7 @@ use agent_run_policy::{Access, Action, Judgement};
 use nix::sys::ptrace;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use rustix::fs::{FileType, Mode, OFlags, readlinkat};
+use rustix::fs::{FileType, OFlags, readlinkat};
 use rustix::io::{Errno, Result, retry_on_intr};
 
 use super::caller::Caller;
@@ -173,13 +173,7 @@ impl Caller<'_> {
     }
 
     fn image(&self, pid: Pid) -> Result<(Found, Image)> {
-        let file = rustix::fs::openat(
-            &self.broker.proc,
-            format!("{pid}/exe"),
-            OFlags::PATH | OFlags::CLOEXEC,
-            Mode::empty(),
-        )?;
-        let file = self.broker.describe(file, true)?;
+        let file = self.broker.executable(pid)?;
         let line = self.broker.read_proc(pid, "cmdline")?;
         let args = line.strip_suffix(&[0]).unwrap_or(&line).split(|byte| *byte == 0).skip(1);
         let image = Image {

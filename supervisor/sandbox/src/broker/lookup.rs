@@ -307,6 +307,10 @@ impl Broker<'_> {
         Ok(found)
     }
 
+    pub(super) fn executable(&self, pid: nix::unistd::Pid) -> Result<Found> {
+        self.describe(openat(&self.proc, format!("{pid}/exe"), HANDLE, Mode::empty())?, true)
+    }
+
     /// Opens a found file for use.
     pub(super) fn reopen(&self, found: &Found, flags: OFlags) -> Result<OwnedFd> {
         let flags =

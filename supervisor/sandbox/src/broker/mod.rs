@@ -36,6 +36,7 @@ use crate::walls::landlock;
 use crate::{Plan, lock};
 
 pub use git::install;
+pub use lookup::through_proc;
 pub use socket::internet_address;
 
 /// A file's device and inode.

@@ -4,15 +4,16 @@ use std::ffi::OsStr;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use agent_run_policy::net::Destination;
+use agent_run_policy::net::{Client, Destination};
 use agent_run_policy::{Action, Judgement};
+use nix::unistd::Pid;
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fstat, openat, openat2};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 
-use super::caller::Caller;
+use super::caller::{Caller, Status};
 use super::lookup::{At, identity, is_foreign, through_proc};
 use super::{DONE, Reply, from_io, lock};
 use crate::{Notice, Report, sys};
@@ -61,13 +62,13 @@ impl Caller<'_> {
         let is_stream = sockopt::socket_type(&socket)? == SocketType::STREAM
             && sockopt::socket_domain(&socket)? != AddressFamily::UNIX;
         if let Some(address) = internet_address(&raw).filter(|_| is_stream) {
-            let ip = address.ip().to_canonical();
+            let (ip, client) = (address.ip().to_canonical(), self.client());
             let own = (ip.is_loopback() || ip.is_unspecified())
-                && !self.broker.policy.net.judge(&Destination::from(address)).allowed;
+                && !self.broker.policy.net.judge(&Destination::from(address), &client).allowed;
             if !own {
-                return self.connect_out(&socket, address, &raw);
+                return self.connect_out(&socket, address, client, &raw);
             }
-            self.notify(Notice::Loopback(address));
+            self.notify(Notice::Loopback(address, client));
         }
         if self.broker.unix_is_walled {
             return Ok(Reply::Proceed);
@@ -76,15 +77,44 @@ impl Caller<'_> {
         self.blocking(&socket, || sys::file::connect_raw(&socket, &raw))
     }
 
+    /// Git leaves its connections to a helper, which is then taken for git too.
+    fn client(&self) -> Client {
+        let policy = self.broker.policy;
+        if !policy.net.names_programs() {
+            return Client::default();
+        }
+        let executable = |pid| self.broker.executable(pid).ok().map(|found| found.path);
+        let parent = |pid| {
+            Some(Pid::from_raw(Status::of(self.broker, pid).ok()?.number("PPid", 10).ok()? as i32))
+        };
+        let is_git = |path: &PathBuf| {
+            path.file_name()
+                .is_some_and(|name| name == "git" || name.as_bytes().starts_with(b"git-remote-"))
+        };
+        let mut paths = Vec::from_iter(executable(self.thread));
+        if paths.iter().any(|path| is_git(path) || path.ends_with("ssh")) {
+            // `GIT_SSH_COMMAND` puts a shell in between.
+            let ancestors = std::iter::successors(parent(self.thread), |pid| parent(*pid)).take(2);
+            paths.extend(ancestors.filter_map(executable).filter(is_git));
+        }
+        policy.net.client(paths, &policy.files)
+    }
+
     /// Connects the caller's socket to one that the gateway relays.
-    fn connect_out(&self, socket: &OwnedFd, address: SocketAddr, raw: &[u8]) -> Result<Reply> {
+    fn connect_out(
+        &self,
+        socket: &OwnedFd,
+        address: SocketAddr,
+        client: Client,
+        raw: &[u8],
+    ) -> Result<Reply> {
         // A second call asks how the first one went.
         if net::getpeername(socket).is_ok() {
             return sys::file::connect_raw(socket, raw).map(|()| DONE);
         }
         (self.relieve)();
         let gateway =
-            self.ask(&Report { actor: self.actor(), notice: Notice::Connect(address) })?;
+            self.ask(&Report { actor: self.actor(), notice: Notice::Connect(address, client) })?;
         match gateway.receive().map_err(from_io)? {
             Some((0, _)) => {}
             Some((errno, _)) => return Err(Errno::from_raw_os_error(errno)),

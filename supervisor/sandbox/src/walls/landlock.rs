@@ -51,6 +51,7 @@ pub fn confine_run(view: &View) -> Result<()> {
             Node::Host { writable, directory: false } | Node::Device { writable } => {
                 level(writable) & on_file
             }
+            Node::Authorities(_) => read & on_file,
             Node::Empty { writable: true } | Node::Cache { .. } | Node::Proc | Node::Terminals => {
                 all
             }

@@ -1,23 +1,25 @@
 //! The run's network: loopback, and nothing behind it.
 
-use std::net::{Ipv4Addr, TcpListener, UdpSocket};
-use std::os::fd::OwnedFd;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::os::fd::{AsFd, OwnedFd};
 
 use agent_run_policy::view::RESOLVER;
 use anyhow::Result;
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+
+use crate::Channel;
 
 const LOOPBACK: u32 = 1;
 
 /// Resolvers leave out IPv4 answers on a host that has no IPv4 address but 127.0.0.1.
 const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 
-/// Brings loopback up, and returns the DNS stub's UDP and TCP sockets.
+/// Brings loopback up, and returns the DNS stub's UDP and TCP sockets, then one for each of `datagrams`.
 ///
 /// Every address is made local. So a connection can keep the destination that the agent gave it
 /// while its other end goes to the gateway, and a stray packet goes nowhere.
-pub fn build() -> Result<[OwnedFd; 2]> {
+pub fn build(datagrams: &[SocketAddr]) -> Result<Vec<OwnedFd>> {
     let netlink = rustix::net::socket_with(
         AddressFamily::NETLINK,
         SocketType::RAW,
@@ -53,10 +55,32 @@ pub fn build() -> Result<[OwnedFd; 2]> {
             other => other?,
         }
     }
-    Ok([
-        UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 53))?.into(),
+    let mut sockets = vec![
+        bind_udp(&(Ipv4Addr::UNSPECIFIED, 53).into())?,
         TcpListener::bind((RESOLVER, 53))?.into(),
-    ])
+    ];
+    for address in datagrams {
+        sockets.push(bind_udp(address)?);
+    }
+    Ok(sockets)
+}
+
+/// A grant of port 53 shares it with the stub, and wins for its own address.
+fn bind_udp(address: &SocketAddr) -> rustix::io::Result<OwnedFd> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket = rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    sockopt::set_ip_freebind(&socket, true)?;
+    rustix::net::bind(&socket, address).map(|()| socket)
+}
+
+/// Sends unconnected sockets of the run's network, with which the supervisor can reach its servers.
+pub fn lend_sockets(asker: OwnedFd) -> std::io::Result<()> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let sockets = [AddressFamily::INET, AddressFamily::INET6]
+        .map(|family| rustix::net::socket_with(family, SocketType::STREAM, flags, None));
+    Channel::<(), ()>::from(asker)
+        .send(&(), &sockets.iter().flatten().map(AsFd::as_fd).collect::<Vec<_>>())
 }
 
 fn attribute(kind: u16, value: [u8; 4]) -> Vec<u8> {

@@ -1,7 +1,7 @@
 //! Building the run's root from its [`View`].
 
 use std::ffi::OsStr;
-use std::fs::{DirBuilder, File};
+use std::fs::{self, DirBuilder, File};
 use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
@@ -16,6 +16,7 @@ use rustix::mount::{
     OpenTreeFlags, UnmountFlags,
 };
 
+use crate::broker::through_proc;
 use crate::sys;
 
 const NO_DEVICES: MountAttrFlags =
@@ -26,7 +27,9 @@ const READ_ONLY: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_RDONLY;
 const KERNEL_SETTINGS: [&str; 5] = ["sys", "sysrq-trigger", "irq", "bus", "fs"];
 
 /// Builds the root and moves into it. `pins` is kept where no path leads.
-pub fn build(view: &View, pins: Option<BorrowedFd>) -> Result<()> {
+pub fn build(view: &View, pins: Option<BorrowedFd>, stores: Vec<OwnedFd>) -> Result<()> {
+    let stores =
+        stores.iter().map(|store| fs::read(through_proc(store))).collect::<std::io::Result<_>>()?;
     let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
     rustix::mount::mount_change("/", private)
         .context("cannot detach the run's mounts from the host's")?;
@@ -42,8 +45,13 @@ pub fn build(view: &View, pins: Option<BorrowedFd>) -> Result<()> {
     // Lookups from the host's `/` start beneath these mounts, so they still find the host's files.
     attach(&scaffold, CWD, "/")?;
     granted.iter().try_for_each(|tree| attach(tree, &scaffold, ""))?;
-    let builder =
-        Builder { view, root: granted.as_ref().unwrap_or(&scaffold), scaffold: &scaffold, pins };
+    let builder = Builder {
+        view,
+        root: granted.as_ref().unwrap_or(&scaffold),
+        scaffold: &scaffold,
+        pins,
+        stores,
+    };
     for (path, node) in &view.nodes {
         builder.place(path, node).with_context(|| match node {
             Node::Proc => {
@@ -74,6 +82,8 @@ struct Builder<'a> {
     /// The scaffold, unless the host's own root is granted and covers it.
     root: &'a OwnedFd,
     pins: Option<BorrowedFd<'a>>,
+    /// By [`agent_run_policy::view::Store`].
+    stores: Vec<Vec<u8>>,
 }
 
 impl Builder<'_> {
@@ -93,8 +103,16 @@ impl Builder<'_> {
             Node::Directory => return Ok(mount_point(true)?),
             Node::Link { .. } if ground == Ground::Host => return Ok(()),
             Node::Link { target } => return Ok(rustix::fs::symlinkat(target, &parent, name)?),
+            Node::Authorities(store) => {
+                let content = self
+                    .stores
+                    .get(*store as usize)
+                    .context("the gateway has no authority")?
+                    .clone();
+                return self.place(path, &Node::Text { content });
+            }
             Node::Text { content } if ground == Ground::Host => {
-                (self.text_mount(name, content)?, false)
+                (self.text_mount(path, content)?, false)
             }
             Node::Text { content } => return write_new(&parent, name, content),
             Node::Empty { writable } if ground == Ground::Scaffold => {
@@ -146,11 +164,12 @@ impl Builder<'_> {
     }
 
     /// A mount of one file that holds `content`.
-    fn text_mount(&self, name: &OsStr, content: &[u8]) -> Result<OwnedFd> {
+    fn text_mount(&self, path: &Path, content: &[u8]) -> Result<OwnedFd> {
         // A mount cannot be made from an unlinked file, so this one lives where /proc will cover it.
-        let directory = make_beneath(self.scaffold, Path::new("/proc"))?;
-        write_new(&directory, name, content)?;
-        Ok(clone_tree(&directory, Path::new(name), READ_ONLY)?)
+        let directory =
+            make_beneath(self.scaffold, &Path::new("/proc").join(path.strip_prefix("/")?))?;
+        write_new(&directory, "text".as_ref(), content)?;
+        Ok(clone_tree(&directory, Path::new("text"), READ_ONLY)?)
     }
 }
 

@@ -1,0 +1,145 @@
+//! Bodies on their way through: decoded, sifted and counted, a piece at a time.
+
+use std::io;
+use std::sync::Arc;
+
+use async_compression::tokio::bufread::{BrotliDecoder, GzipDecoder, ZlibDecoder, ZstdDecoder};
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, BodyStream, Full, StreamBody};
+use hyper::HeaderMap;
+use hyper::body::{Body as _, Frame};
+use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, HeaderValue, TRANSFER_ENCODING};
+use tokio::io::AsyncRead;
+use tokio_util::io::{ReaderStream, StreamReader};
+
+use super::refusal::Answer;
+use crate::Connection;
+use crate::sieve::{Sieve, swap};
+
+pub type Error = Box<dyn std::error::Error + Send + Sync>;
+pub type Body = UnsyncBoxBody<Bytes, Error>;
+
+/// A body this small is sifted whole before any of it goes on, so that a denial is a clean one.
+const SMALL: u64 = 256 << 10;
+const PIECE: usize = 64 << 10;
+const MAX_ENCODINGS: usize = 2;
+
+pub fn whole(bytes: Bytes) -> Body {
+    Full::new(bytes).map_err(Error::from).boxed_unsync()
+}
+
+/// Passes a message's headers through `sieve`.
+pub fn sift_headers(headers: &mut HeaderMap, sieve: &mut Sieve) -> Result<(), Error> {
+    for (name, value) in headers.iter_mut() {
+        if swap(&sieve.swaps, name.as_ref()) != name.as_str().as_bytes() {
+            return Err("a header is named after a secret".into());
+        }
+        let line = sieve
+            .pass(&[name.as_str().as_bytes(), b": ", value.as_bytes()].concat(), true)
+            .map_err(Answer::from)?;
+        *value = HeaderValue::from_bytes(&line[name.as_str().len() + 2..])?;
+    }
+    Ok(())
+}
+
+/// The body as it may go on, with `headers` made to fit. If `sieve` has to look at it, it goes on
+/// decoded. `None` if its encoding is one that cannot be looked into.
+pub async fn sift(
+    headers: &mut HeaderMap,
+    mut body: Body,
+    sieve: Sieve,
+) -> Option<Result<Body, Error>> {
+    if !sieve.looks() || body.is_end_stream() {
+        return Some(Ok(body));
+    }
+    let listed = |name| {
+        headers
+            .get_all(name)
+            .iter()
+            .flat_map(|it| it.to_str().unwrap_or("?").split(','))
+            .map(|it| it.trim().to_ascii_lowercase())
+    };
+    let encodings: Vec<_> = listed(CONTENT_ENCODING)
+        .chain(listed(TRANSFER_ENCODING))
+        .filter(|it| !["", "identity", "chunked"].contains(&it.as_str()))
+        .collect();
+    let is_small =
+        encodings.is_empty() && body.size_hint().exact().is_some_and(|size| size <= SMALL);
+    for encoding in Some(&encodings).filter(|it| it.len() <= MAX_ENCODINGS)?.iter().rev() {
+        body = decode(encoding, body)?;
+    }
+    headers.remove(CONTENT_ENCODING);
+    if !encodings.is_empty() || !sieve.swaps.is_empty() {
+        headers.remove(CONTENT_LENGTH);
+        headers.remove(TRANSFER_ENCODING);
+    }
+    let body = sifted(body, sieve);
+    Some(if is_small {
+        body.collect().await.map(|it| it.map_err(Error::from).boxed_unsync())
+    } else {
+        Ok(body)
+    })
+}
+
+fn decode(encoding: &str, body: Body) -> Option<Body> {
+    let encoded = StreamReader::new(body.into_data_stream().map_err(io::Error::other));
+    let decoded: Box<dyn AsyncRead + Send + Unpin> = match encoding {
+        "gzip" | "x-gzip" => {
+            let mut decoder = GzipDecoder::new(encoded);
+            decoder.multiple_members(true);
+            Box::new(decoder)
+        }
+        "deflate" => Box::new(ZlibDecoder::new(encoded)),
+        "br" => Box::new(BrotliDecoder::new(encoded)),
+        "zstd" => {
+            // The window that RFC 9659 allows on the web, so that a frame cannot ask for more memory.
+            let mut decoder = ZstdDecoder::with_params(
+                encoded,
+                &[async_compression::zstd::DParameter::window_log_max(23)],
+            );
+            decoder.multiple_members(true);
+            Box::new(decoder)
+        }
+        _ => return None,
+    };
+    // A small input can decode for a long time without ever waiting.
+    let pieces = ReaderStream::with_capacity(decoded, PIECE).then(|piece| async {
+        tokio::task::consume_budget().await;
+        piece.map(Frame::data).map_err(Error::from)
+    });
+    Some(StreamBody::new(pieces).boxed_unsync())
+}
+
+fn sifted(body: Body, mut sieve: Sieve) -> Body {
+    let frames =
+        BodyStream::new(body).map_ok(Some).chain(stream::iter([Ok(None)])).flat_map(move |frame| {
+            let sift = |frame: Option<Frame<Bytes>>| {
+                let data = frame.as_ref().and_then(Frame::data_ref);
+                let passed =
+                    sieve.pass(data.map_or(&[], |it| it), data.is_none()).map_err(Answer::from)?;
+                let mut trailers = frame.and_then(|it| it.into_trailers().ok());
+                trailers.iter_mut().try_for_each(|it| sift_headers(it, &mut sieve))?;
+                let data = (!passed.is_empty()).then(|| Frame::data(passed.into()));
+                Ok(data.into_iter().chain(trailers.map(Frame::trailers)).map(Ok).collect())
+            };
+            stream::iter(frame.and_then(sift).unwrap_or_else(|error| vec![Err(error)]))
+        });
+    StreamBody::new(frames).boxed_unsync()
+}
+
+/// Counts a request's body against the upload limit as it leaves.
+pub fn counted(body: Body, connection: Arc<Connection>) -> Body {
+    let count = move |frame: Result<Frame<Bytes>, Error>| {
+        let frame = frame?;
+        let size = frame.data_ref().map(Bytes::len).or(frame.trailers_ref().map(size_of_headers));
+        connection.spend(size.unwrap_or(0)).map_err(Answer::from)?;
+        Ok(frame)
+    };
+    StreamBody::new(BodyStream::new(body).map(count)).boxed_unsync()
+}
+
+pub fn size_of_headers(headers: &HeaderMap) -> usize {
+    headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 4).sum()
+}

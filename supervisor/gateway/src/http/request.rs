@@ -1,0 +1,183 @@
+//! What a request has to pass before it leaves.
+
+use agent_run_policy::net::UrlPath;
+use agent_run_policy::quota::Resource;
+use agent_run_policy::{Action, Judgement};
+use http_body_util::BodyExt;
+use hyper::body::{Body as _, Incoming};
+use hyper::header::{self, HeaderValue};
+use hyper::http::request::Parts;
+use hyper::http::uri::Authority;
+use hyper::{Method, Request, Uri, Version};
+
+use super::Session;
+use super::body::{self, Body, Error};
+use super::refusal::{Answer, Refusal};
+use crate::connection::Opening;
+use crate::sieve::Sieve;
+
+/// Headers by which some servers let a request be another than it says.
+const METHOD_OVERRIDES: [&str; 3] =
+    ["x-http-method-override", "x-http-method", "x-method-override"];
+const PATH_OVERRIDES: [&str; 2] = ["x-original-url", "x-rewrite-url"];
+
+/// What is needed to deliver a request's answer.
+pub struct Admitted {
+    /// As the record names it.
+    pub target: String,
+    pub websocket: bool,
+}
+
+impl Session {
+    /// `raw` is the head as it arrived.
+    pub(super) async fn admit(
+        &self,
+        request: Request<Incoming>,
+        raw: &[u8],
+    ) -> Result<(Request<Body>, Admitted), Refusal> {
+        let (mut head, body) = request.into_parts();
+        let connection = &self.connection;
+        let gateway = &connection.gateway;
+        // With no query, which is where tokens go.
+        let target = format!("{} {}{}", head.method, connection.destination, head.uri.path());
+        let refuse = |judgement: Judgement| {
+            connection.decide(Action::Request, &target, judgement.clone());
+            Refusal::from(judgement)
+        };
+        if let Some(why) = ambiguity(&head, raw) {
+            refuse(Judgement::wall(why));
+            return Err(Refusal::bad_request(why));
+        }
+        if let Some(why) = self.misdirection(&head) {
+            return Err(refuse(Judgement::wall(&why)));
+        }
+        let judgement = (connection.opening > Opening::No).then(|| self.judge(&mut head));
+        if let Some(denial) = judgement.clone().filter(|it| it.blocks(gateway.policy.audits())) {
+            return Err(refuse(denial));
+        }
+        let websocket = head
+            .headers
+            .get(header::UPGRADE)
+            .is_some_and(|it| it.as_bytes().eq_ignore_ascii_case(b"websocket"));
+        if !websocket {
+            // After any other upgrade, such as to HTTP/2, no further request could be judged.
+            head.headers.remove(header::UPGRADE);
+        }
+
+        let mut sieve = Sieve::new(connection, &target, true);
+        if sieve.looks() {
+            let uri = head.uri.to_string();
+            let line = [
+                uri.as_bytes(),
+                b" ",
+                &percent_encoding::percent_decode_str(&uri).collect::<Vec<_>>(),
+            ]
+            .concat();
+            sieve.pass(&line, true)?;
+            body::sift_headers(&mut head.headers, &mut sieve)?;
+        }
+        if sieve.looks() || !gateway.secrets.swaps(&connection.destination).is_empty() {
+            head.headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
+        }
+        let size = body.size_hint().lower();
+        let body =
+            body::sift(&mut head.headers, body.map_err(Error::from).boxed_unsync(), sieve).await;
+        let mut body = body.ok_or_else(|| {
+            refuse(Judgement::wall("its content encoding cannot be looked into"))
+        })??;
+        if !body.is_end_stream()
+            && !head.headers.contains_key(header::CONTENT_LENGTH)
+            && head.version == Version::HTTP_11
+        {
+            head.headers
+                .entry(header::TRANSFER_ENCODING)
+                .or_insert(HeaderValue::from_static("chunked"));
+        }
+
+        let head_size = (target.len()
+            + head.uri.query().map_or(0, str::len)
+            + body::size_of_headers(&head.headers)) as u64;
+        gateway
+            .secrets
+            .inject(&connection.destination, &mut head.headers, self.confidential)
+            .await
+            .map_err(refuse)?;
+        let meters = &gateway.meters;
+        let metered = meters
+            .admit(Resource::Upload, head_size.saturating_add(size))
+            .and_then(|()| meters.take(Resource::Requests, 1));
+        if let Err(exceeded) = metered.and_then(|()| meters.take(Resource::Upload, head_size)) {
+            refuse(exceeded.judgement.clone());
+            return Err(Refusal::Answer(Answer::from(exceeded)));
+        }
+        if meters.count(Resource::Upload) && !body.is_end_stream() {
+            body = body::counted(body, connection.clone());
+        }
+        judgement
+            .into_iter()
+            .for_each(|judgement| _ = connection.decide(Action::Request, &target, judgement));
+        Ok((Request::from_parts(head, body), Admitted { target, websocket }))
+    }
+
+    /// Why the request is for some other host than the one that was allowed.
+    fn misdirection(&self, head: &Parts) -> Option<String> {
+        let header =
+            head.headers.get(header::HOST).map(|it| Authority::try_from(it.as_bytes()).ok());
+        let mut claims = header.into_iter().chain(head.uri.authority().cloned().map(Some));
+        let is_ours = |it: &Authority| {
+            self.connection.destination.is_called(it.host()) && !it.as_str().contains('@')
+        };
+        let other = claims.find(|claim| !claim.as_ref().is_some_and(is_ours));
+        let other = other.map(|claim| {
+            format!("its Host is {}", claim.as_ref().map_or("malformed", Authority::as_str))
+        });
+        other.or((head.method == Method::CONNECT).then(|| "it asks for a tunnel".into()))
+    }
+
+    /// Also rewrites the path to the one that was judged.
+    fn judge(&self, head: &mut Parts) -> Judgement {
+        let (net, connection) = (&self.connection.gateway.policy.net, &self.connection);
+        if !net.judges_requests(&connection.destination, &connection.client) {
+            return net.judge(&connection.destination, &connection.client);
+        }
+        let normalised = UrlPath::parse(head.uri.path()).and_then(|path| {
+            let mut uri = head.uri.clone().into_parts();
+            let query = head.uri.query().map_or(String::new(), |query| format!("?{query}"));
+            uri.path_and_query = Some(format!("{}{query}", path.normal).parse().ok()?);
+            Some((Uri::from_parts(uri).ok()?, path))
+        });
+        let Some((uri, path)) = normalised else {
+            return Judgement::wall("its path cannot be judged");
+        };
+        head.uri = uri;
+        PATH_OVERRIDES.iter().for_each(|name| _ = head.headers.remove(*name));
+        let judge = |method: &str| {
+            net.judge_request(&connection.destination, &connection.client, method, &path)
+        };
+        let overrides = METHOD_OVERRIDES.iter().flat_map(|name| head.headers.get_all(*name));
+        let denial =
+            overrides.map(|it| judge(it.to_str().unwrap_or("?").trim())).find(|it| !it.allowed);
+        denial.unwrap_or_else(|| judge(head.method.as_str()))
+    }
+}
+
+/// Why two parsers could disagree about where the request ends, or whom it is for.
+fn ambiguity(head: &Parts, raw: &[u8]) -> Option<&'static str> {
+    let encodings: Vec<_> = head.headers.get_all(header::TRANSFER_ENCODING).iter().collect();
+    let mut lines = raw
+        .trim_ascii_start()
+        .split(|byte| *byte == b'\n')
+        .take_while(|line| !line.trim_ascii().is_empty());
+    let has_length = |line: &[u8]| {
+        line.get(..15).is_some_and(|name| name.eq_ignore_ascii_case(b"content-length:"))
+    };
+    match encodings[..] {
+        _ if head.headers.get_all(header::HOST).iter().count() > 1 => {
+            Some("it has several Host headers")
+        }
+        [] => None,
+        _ if lines.any(has_length) => Some("it has both a Content-Length and a Transfer-Encoding"),
+        [only] if only.as_bytes().eq_ignore_ascii_case(b"chunked") => None,
+        _ => Some("its Transfer-Encoding is not plainly chunked"),
+    }
+}

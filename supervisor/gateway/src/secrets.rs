@@ -1,0 +1,258 @@
+//! The secrets' real values. They are read here, put into headers here, and taken out of answers.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Read;
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use agent_run_policy::net::Destination;
+use agent_run_policy::secret::{Provider, Secret};
+use agent_run_policy::{Access, Judgement, Policy};
+use anyhow::{Context, Result, ensure};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use hyper::HeaderMap;
+use hyper::header::HeaderValue;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use crate::dial::GIVE_UP;
+use crate::lock;
+use crate::sieve::{Swap, swap};
+
+const MAX_LEN: u64 = 16 << 10;
+/// Earlier values and encodings are still looked for in answers, up to this many for each secret.
+const MAX_SWAPS: usize = 64;
+/// A value that a server has refused is read again, but not more often than this.
+const MIN_AGE: Duration = Duration::from_secs(1);
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+/// Servers log these, or show them to others, and none is for credentials.
+const PUBLIC_HEADERS: [&str; 8] =
+    ["user-agent", "referer", "origin", "from", "host", "accept", "content-", "range"];
+
+pub struct Secrets {
+    policy: Arc<Policy>,
+    held: Vec<Held>,
+}
+
+struct Held {
+    secret: Secret,
+    placeholder: String,
+    value: Mutex<Value>,
+    /// Taken while the value is read again, so that one request does it for all.
+    renewal: tokio::sync::Mutex<()>,
+}
+
+struct Value {
+    text: String,
+    read: Instant,
+    refused: bool,
+    swaps: Vec<Swap>,
+}
+
+impl Secrets {
+    pub(crate) fn read(policy: &Arc<Policy>) -> Result<Secrets> {
+        let hold = |secret: &Secret| {
+            let (text, placeholder) = (fetch(secret, policy)?, secret.placeholder());
+            let mut value = Value {
+                text: String::new(),
+                read: Instant::now(),
+                refused: false,
+                swaps: Vec::new(),
+            };
+            value.set(text, &placeholder);
+            Ok(Held {
+                secret: secret.clone(),
+                placeholder,
+                value: Mutex::new(value),
+                renewal: tokio::sync::Mutex::new(()),
+            })
+        };
+        Ok(Secrets {
+            held: policy.secrets.iter().map(hold).collect::<Result<_>>()?,
+            policy: policy.clone(),
+        })
+    }
+
+    /// The variables that the command gets in earnest.
+    pub fn exposed(&self) -> Vec<(String, String)> {
+        self.held
+            .iter()
+            .filter(|it| it.secret.exposed)
+            .map(|it| (it.secret.name.clone(), lock(&it.value).text.clone()))
+            .collect()
+    }
+
+    /// `text` with a placeholder for every secret in it.
+    pub fn redact(&self, text: &[u8]) -> Vec<u8> {
+        self.held.iter().fold(text.into(), |text, held| swap(&lock(&held.value).swaps, &text))
+    }
+
+    fn bound_for<'a>(&'a self, destination: &'a Destination) -> impl Iterator<Item = &'a Held> {
+        self.held.iter().filter(|it| it.secret.goes_to(destination))
+    }
+
+    /// What to take out of an answer from `destination`.
+    pub(crate) fn swaps(&self, destination: &Destination) -> Vec<Swap> {
+        self.bound_for(destination).flat_map(|it| lock(&it.value).swaps.clone()).collect()
+    }
+
+    /// The server has said that what it was sent is no good, so that may have expired.
+    pub(crate) fn refused_by(&self, destination: &Destination) {
+        self.bound_for(destination).for_each(|it| lock(&it.value).refused = true);
+    }
+
+    /// Puts real values in the place of placeholders. `confidential`: nobody can listen in.
+    pub(crate) async fn inject(
+        &self,
+        destination: &Destination,
+        headers: &mut HeaderMap,
+        confidential: bool,
+    ) -> Result<(), Judgement> {
+        for held in self.bound_for(destination) {
+            for (_, header) in headers
+                .iter_mut()
+                .filter(|(name, _)| !PUBLIC_HEADERS.iter().any(|it| name.as_str().starts_with(it)))
+            {
+                let Ok(given) = header.to_str() else { continue };
+                let basic = given
+                    .split_once(' ')
+                    .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))
+                    .map(|(_, token)| token.trim());
+                let decoded = basic
+                    .and_then(|token| String::from_utf8(BASE64_STANDARD.decode(token).ok()?).ok());
+                let plain = decoded.as_deref().unwrap_or(given);
+                if !plain.contains(&held.placeholder) {
+                    continue;
+                }
+                if !confidential {
+                    return Err(held.secret.refusal("is never sent in clear text; use https"));
+                }
+                let value = self
+                    .current(held)
+                    .await
+                    .map_err(|error| held.secret.refusal(&format!("has expired: {error:#}")))?;
+                let mut real = plain.replace(&held.placeholder, &value);
+                if let Some(token) = basic.filter(|_| decoded.is_some()) {
+                    real = BASE64_STANDARD.encode(real);
+                    let swap = Swap { real: real.clone().into(), shown: token.into() };
+                    // To forget one would let the agent have it echoed.
+                    lock(&held.value)
+                        .remember(swap)
+                        .then_some(())
+                        .ok_or_else(|| held.secret.refusal("has been sent in too many forms"))?;
+                    real.insert_str(0, "Basic ");
+                }
+                *header = HeaderValue::try_from(real)
+                    .map_err(|_| held.secret.refusal("cannot be put in a header"))?;
+                header.set_sensitive(true);
+            }
+        }
+        Ok(())
+    }
+
+    async fn current(&self, held: &Held) -> Result<String> {
+        let _turn = held.renewal.lock().await;
+        let (age, refused) =
+            Some(lock(&held.value)).map(|it| (it.read.elapsed(), it.refused)).unwrap_or_default();
+        if held.secret.ttl.is_some_and(|ttl| age >= ttl) || (refused && age >= MIN_AGE) {
+            let (secret, policy) = (held.secret.clone(), self.policy.clone());
+            let fetching = tokio::time::timeout(
+                GIVE_UP,
+                tokio::task::spawn_blocking(move || fetch(&secret, &policy)),
+            );
+            let text = fetching.await.context("reading it again takes too long")???;
+            lock(&held.value).set(text, &held.placeholder);
+        }
+        Ok(lock(&held.value).text.clone())
+    }
+}
+
+impl Value {
+    fn set(&mut self, text: String, placeholder: &str) {
+        if text != self.text {
+            // What is forgotten here is older than the value before this one.
+            self.swaps.drain(..self.swaps.len().saturating_sub(MAX_SWAPS / 2));
+        }
+        let in_json = text.replace('\\', "\\\\").replace('"', "\\\"");
+        for real in [
+            utf8_percent_encode(&text, RESERVED).to_string(),
+            in_json.replace('/', "\\/"),
+            in_json,
+            text.clone(),
+        ] {
+            self.remember(Swap { real: real.into(), shown: placeholder.into() });
+        }
+        (self.text, self.read, self.refused) = (text, Instant::now(), false);
+    }
+
+    fn remember(&mut self, swap: Swap) -> bool {
+        let known = self.swaps.iter().any(|it| it.real == swap.real);
+        if !known && self.swaps.len() < MAX_SWAPS {
+            self.swaps.push(swap);
+            return true;
+        }
+        known
+    }
+}
+
+/// No error holds any of the value.
+fn fetch(secret: &Secret, policy: &Policy) -> Result<String> {
+    let read = || {
+        let mut text = String::new();
+        match &secret.from {
+            Provider::Variable(name) => {
+                text = policy
+                    .context
+                    .env
+                    .get(OsStr::new(name))
+                    .and_then(|it| it.to_str())
+                    .with_context(|| format!("{name} is not set"))?
+                    .into();
+            }
+            Provider::File(path) => {
+                File::open(path)
+                    .and_then(|it| it.take(MAX_LEN).read_to_string(&mut text))
+                    .with_context(|| path.display().to_string())?;
+            }
+            Provider::Command(line) => text = output_of(line, policy)?,
+        }
+        let text = text.trim_start_matches('\u{feff}').trim();
+        ensure!(!text.is_empty(), "it is empty");
+        ensure!(text.len() < MAX_LEN as usize - 2, "it is longer than {} KiB", MAX_LEN >> 10);
+        ensure!(
+            !text.contains(|c: char| c == '\0' || (c.is_control() && !secret.exposed)),
+            "it is not one line of text"
+        );
+        Ok(text.to_owned())
+    };
+    read().with_context(|| format!("{}: cannot read the secret {}", secret.origin, secret.name))
+}
+
+/// This runs on the host, so neither its directory nor its PATH may hold anything of the agent's.
+fn output_of(line: &str, policy: &Policy) -> Result<String> {
+    let search = policy.context.env.get(OsStr::new("PATH")).cloned().unwrap_or_default();
+    let is_safe = |directory: &std::path::PathBuf| {
+        let resolved = directory.canonicalize().ok().filter(|_| directory.is_absolute());
+        resolved.is_some_and(|it| {
+            [&it, directory].iter().all(|it| {
+                !policy.files.judge_host_file(&it.join("x"), Access::Write, false).allowed
+            })
+        })
+    };
+    let search = std::env::join_paths(std::env::split_paths(&search).filter(is_safe))?;
+    let mut child = Command::new("/bin/sh")
+        .args(["-c", line])
+        .current_dir("/")
+        .env("PATH", search)
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .spawn()?;
+    let mut text = String::new();
+    let read = child.stdout.take().context("no output")?.take(MAX_LEN).read_to_string(&mut text);
+    let status = child.wait()?;
+    ensure!(status.success(), "its command ended with {status}");
+    Ok(read.map(|_| text)?)
+}

@@ -1,0 +1,127 @@
+//! What a layer says, before any of it is compiled.
+
+mod reader;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::quota::Quota;
+use crate::rule::Source;
+use crate::{Error, Key, Origin, Rule};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mode {
+    #[default]
+    Enforce,
+    Audit,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum OnViolation {
+    #[default]
+    Deny,
+    Pause,
+    Kill,
+}
+
+#[derive(Clone, Debug)]
+pub struct WrittenSecret {
+    pub name: String,
+    pub origin: Origin,
+    pub from: Option<(String, Origin)>,
+    pub hosts: Vec<(String, Origin)>,
+    pub expose: Option<bool>,
+    pub ttl: Option<Duration>,
+}
+
+/// A layer or, after [`Document::merge`], several.
+#[derive(Clone, Debug, Default)]
+pub struct Document {
+    pub version: Option<Origin>,
+    pub extends: Option<Vec<(String, Origin)>>,
+    pub mode: Option<(Mode, Origin)>,
+    pub on_violation: Option<OnViolation>,
+    pub rules: Vec<Rule>,
+    /// Where each list was opened, even an empty one.
+    pub lists: Vec<(Key, Origin)>,
+    pub hosts: Vec<(String, String, Origin)>,
+    pub set: BTreeMap<String, String>,
+    pub git_identity: Option<bool>,
+    pub publish: Option<Vec<(u16, Origin)>>,
+    pub secrets: Vec<WrittenSecret>,
+    pub quotas: Vec<Quota>,
+    pub known_keys: Option<(bool, Origin)>,
+    pub scan_responses: Option<bool>,
+}
+
+impl Document {
+    pub fn parse(source: &Arc<Source>) -> Result<Document, Error> {
+        reader::read(source)
+    }
+
+    /// Lays `child` over this: lists join, tables merge by key, and the last scalar wins.
+    pub fn merge(&mut self, child: Document) {
+        self.version = child.version.or(self.version.take());
+        self.mode = child.mode.or(self.mode.take());
+        self.on_violation = child.on_violation.or(self.on_violation);
+        self.git_identity = child.git_identity.or(self.git_identity);
+        self.rules.extend(child.rules);
+        self.lists.extend(child.lists);
+        self.hosts.extend(child.hosts);
+        self.set.extend(child.set);
+        self.known_keys = child.known_keys.or(self.known_keys.take());
+        self.scan_responses = child.scan_responses.or(self.scan_responses);
+        if let Some(ports) = child.publish {
+            self.publish.get_or_insert_default().extend(ports);
+        }
+        self.quotas.retain(|old| child.quotas.iter().all(|new| new.resource != old.resource));
+        self.quotas.extend(child.quotas);
+        for new in child.secrets {
+            let Some(old) = self.secrets.iter_mut().find(|old| old.name == new.name) else {
+                self.secrets.push(new);
+                continue;
+            };
+            (old.from, old.expose, old.ttl) =
+                (new.from.or(old.from.take()), new.expose.or(old.expose), new.ttl.or(old.ttl));
+            old.hosts.extend(new.hosts);
+        }
+    }
+
+    pub fn list(&self, key: Key) -> impl DoubleEndedIterator<Item = &Rule> {
+        self.rules.iter().filter(move |rule| rule.key == key)
+    }
+
+    /// The last place where `key` was written.
+    pub fn declared(&self, key: Key) -> Option<&Origin> {
+        self.lists.iter().rfind(|(declared, _)| *declared == key).map(|(_, origin)| origin)
+    }
+
+    /// The line to cite when nothing in the list `key` matches.
+    pub fn cite(&self, key: Key) -> String {
+        self.declared(key).or(self.version.as_ref()).map(Origin::to_string).unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_published_schema_has_exactly_the_keys_that_are_read() {
+        let schema: serde_json::Value =
+            serde_json::from_str(include_str!("../../../../policies/schema.json")).unwrap();
+        let mut published = Vec::new();
+        for (name, value) in schema["properties"].as_object().unwrap() {
+            match value["properties"].as_object() {
+                Some(keys) => published.extend(keys.keys().map(|key| format!("{name}.{key}"))),
+                None => published.push(name.clone()),
+            }
+        }
+        let mut read: Vec<_> =
+            reader::SETTINGS.into_iter().chain(Key::ALL.map(Key::name)).collect();
+        read.sort_unstable();
+        published.sort_unstable();
+        assert_eq!(published, read);
+    }
+}

@@ -1,0 +1,339 @@
+//! One layer's TOML, checked against the policy language.
+
+use std::sync::Arc;
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::{Document, Mode, OnViolation, WrittenSecret};
+use crate::quota::{Quota, Resource, duration};
+use crate::rule::Source;
+use crate::text::closest;
+use crate::{Error, Key, Origin, Rule};
+
+/// Every key that is not a [`Key`].
+pub const SETTINGS: [&str; 13] = [
+    "version",
+    "extends",
+    "mode",
+    "on_violation",
+    "secrets",
+    "net.hosts",
+    "net.publish",
+    "env.set",
+    "git.identity",
+    "content.known_keys",
+    "content.responses",
+    "limits.upload",
+    "limits.requests",
+];
+
+const SECTIONS: [&str; 8] = ["files", "exec", "net", "env", "git", "content", "limits", "expect"];
+
+/// Keys of the language that this version cannot enforce, and so refuses.
+const NOT_BUILT: [&str; 14] = [
+    "files.ask",
+    "exec.ask",
+    "net.ask",
+    "limits.time",
+    "limits.memory",
+    "limits.cpus",
+    "limits.processes",
+    "limits.tokens",
+    "limits.spend",
+    "limits.tool_calls",
+    "models",
+    "tools",
+    "after",
+    "record",
+];
+
+type Value<'a> = Spanned<DeValue<'a>>;
+
+pub fn read(source: &Arc<Source>) -> Result<Document, Error> {
+    let mut reader = Reader { source, document: Document::default() };
+    let table = DeTable::parse(&source.text).map_err(|error| {
+        let help = match error.message().contains("duplicate") {
+            true => "add the entry to the list or [section] that is there already",
+            false => "strings go in quotes, and lists in brackets: read = [\"~/data\"]",
+        };
+        Error::new(format!("invalid TOML: {}", error.message()))
+            .help(help)
+            .at(&reader.origin(error.span().unwrap_or(0..0)))
+    })?;
+    reader.table("", table.get_ref())?;
+    if reader.document.version.is_none() {
+        let error = Error::new("the policy has no `version`");
+        return Err(error.help("begin the file with `version = 1`").at(&reader.origin(0..0)));
+    }
+    Ok(reader.document)
+}
+
+struct Reader<'a> {
+    source: &'a Arc<Source>,
+    document: Document,
+}
+
+impl Reader<'_> {
+    fn origin(&self, span: std::ops::Range<usize>) -> Origin {
+        Origin { source: self.source.clone(), span }
+    }
+
+    fn table(&mut self, prefix: &str, table: &DeTable) -> Result<(), Error> {
+        for (key, value) in table {
+            let name = format!("{prefix}{}", key.get_ref());
+            let origin = self.origin(key.span());
+            if key.get_ref().contains('.') {
+                return Err(unknown(&name).at(&origin));
+            }
+            self.entry(&name, origin, value)?;
+        }
+        Ok(())
+    }
+
+    fn entry(&mut self, name: &str, origin: Origin, value: &Value) -> Result<(), Error> {
+        match name {
+            "version" => {
+                if value.get_ref().as_integer().is_none_or(|number| number.as_str() != "1") {
+                    return Err(self.expected(value, name, "1", "version = 1"));
+                }
+                self.document.version = Some(origin);
+            }
+            "extends" => self.document.extends = Some(self.strings(name, value)?),
+            "mode" => {
+                let choices = [("enforce", Mode::Enforce), ("audit", Mode::Audit)];
+                self.document.mode = Some((self.choice(name, value, &choices)?, origin));
+            }
+            "on_violation" => {
+                use OnViolation::{Deny, Kill, Pause};
+                let choices = [("deny", Deny), ("pause", Pause), ("kill", Kill)];
+                self.document.on_violation = Some(self.choice(name, value, &choices)?);
+            }
+            "git.identity" => self.document.git_identity = Some(self.boolean(name, value)?),
+            "net.hosts" => self.document.hosts = self.pairs(name, value)?,
+            "net.publish" => {
+                let ports = self.list(name, value)?.iter().map(|item| self.port(name, item));
+                self.document.publish = Some(ports.collect::<Result<_, _>>()?);
+            }
+            "content.known_keys" => {
+                self.document.known_keys = Some((self.boolean(name, value)?, origin))
+            }
+            "content.responses" => self.document.scan_responses = Some(self.boolean(name, value)?),
+            "limits.upload" => {
+                self.document.quotas.push(self.quota(Resource::Upload, value, origin)?)
+            }
+            "limits.requests" => {
+                self.document.quotas.push(self.quota(Resource::Requests, value, origin)?)
+            }
+            "secrets" => {
+                let table = value.get_ref().as_table();
+                for (key, value) in table.ok_or_else(|| {
+                    self.expected(value, name, "a table", "[secrets.GITHUB_TOKEN]")
+                })? {
+                    self.document.secrets.push(self.secret(
+                        key.get_ref(),
+                        self.origin(key.span()),
+                        value,
+                    )?);
+                }
+            }
+            "env.set" => {
+                for (variable, text, origin) in self.pairs(name, value)? {
+                    if variable.is_empty() || variable.contains(['=', '\0']) || text.contains('\0')
+                    {
+                        let error = Error::new("this cannot be an environment variable");
+                        return Err(error
+                            .help("a name has no `=`, and nothing has NUL")
+                            .at(&origin));
+                    }
+                    self.document.set.insert(variable, text);
+                }
+            }
+            _ if SECTIONS.contains(&name) => {
+                let example = format!("[{name}]");
+                let table = value.get_ref().as_table();
+                let table = table.ok_or_else(|| self.expected(value, name, "a table", &example))?;
+                self.table(&format!("{name}."), table)?;
+            }
+            _ => {
+                let key = Key::ALL.into_iter().find(|key| key.name() == name);
+                let key = key.ok_or_else(|| unknown(name).at(&origin))?;
+                for item in self.list(name, value)? {
+                    let rule = match item
+                        .get_ref()
+                        .as_table()
+                        .filter(|_| matches!(key, Key::NetAllow | Key::NetDeny))
+                    {
+                        Some(table) => self.rule_for_program(key, item, table)?,
+                        None => self
+                            .string(name, item)
+                            .map(|(entry, origin)| Rule::new(key, &entry, origin))?,
+                    };
+                    self.document.rules.push(rule);
+                }
+                self.document.lists.push((key, origin));
+            }
+        }
+        Ok(())
+    }
+
+    fn expected(&self, value: &Value, name: &str, what: &str, example: &str) -> Error {
+        Error::new(format!("`{name}` must be {what}"))
+            .help(format!("for example: {example}"))
+            .at(&self.origin(value.span()))
+    }
+
+    fn boolean(&self, name: &str, value: &Value) -> Result<bool, Error> {
+        let example = format!("{name} = false");
+        value
+            .get_ref()
+            .as_bool()
+            .ok_or_else(|| self.expected(value, name, "true or false", &example))
+    }
+
+    fn choice<T: Copy>(&self, name: &str, value: &Value, of: &[(&str, T)]) -> Result<T, Error> {
+        let given = value.get_ref().as_str().unwrap_or_default().trim();
+        of.iter().find(|(word, _)| *word == given).map(|(_, choice)| *choice).ok_or_else(|| {
+            let words = of.iter().map(|(word, _)| *word);
+            let all = words.clone().map(|word| format!("\"{word}\"")).collect::<Vec<_>>();
+            let example = format!("{name} = \"{}\"", closest(given, words).unwrap_or(of[0].0));
+            self.expected(value, name, &all.join(" or "), &example)
+        })
+    }
+
+    fn list<'v>(&self, name: &str, value: &'v Value<'v>) -> Result<&'v [Value<'v>], Error> {
+        let example = || format!("{name} = [\"{}\"]", value.get_ref().as_str().unwrap_or("..."));
+        value
+            .get_ref()
+            .as_array()
+            .map(|items| &items[..])
+            .ok_or_else(|| self.expected(value, name, "a list", &example()))
+    }
+
+    fn string(&self, name: &str, value: &Value) -> Result<(String, Origin), Error> {
+        let text = value
+            .get_ref()
+            .as_str()
+            .ok_or_else(|| self.expected(value, name, "text in quotes", "\"text\""))?;
+        Ok((text.into(), self.origin(value.span())))
+    }
+
+    fn strings(&self, name: &str, value: &Value) -> Result<Vec<(String, Origin)>, Error> {
+        self.list(name, value)?.iter().map(|item| self.string(name, item)).collect()
+    }
+
+    fn rule_for_program(&self, key: Key, item: &Value, table: &DeTable) -> Result<Rule, Error> {
+        let field = |name| table.get(name).and_then(|it| it.get_ref().as_str());
+        let example = "{ to = \"git.example.com:22\", program = \"git\" }";
+        let fields = field("to").zip(field("program")).filter(|_| table.len() == 2);
+        let (to, program) = fields.ok_or_else(|| {
+            self.expected(item, key.name(), "text, or a table of `to` and `program`", example)
+        })?;
+        Ok(Rule {
+            program: Some(program.trim().into()),
+            ..Rule::new(key, to, self.origin(item.span()))
+        })
+    }
+
+    fn port(&self, name: &str, value: &Value) -> Result<(u16, Origin), Error> {
+        let port = value
+            .get_ref()
+            .as_integer()
+            .and_then(|it| u16::from_str_radix(it.as_str(), it.radix()).ok())
+            .filter(|it| *it > 0);
+        Ok((
+            port.ok_or_else(|| {
+                self.expected(value, name, "ports from 1 to 65535", "publish = [3000]")
+            })?,
+            self.origin(value.span()),
+        ))
+    }
+
+    fn quota(&self, resource: Resource, value: &Value, origin: Origin) -> Result<Quota, Error> {
+        let number =
+            value.get_ref().as_integer().filter(|it| it.radix() == 10).map(|it| it.as_str());
+        let quota = number
+            .or(value.get_ref().as_str())
+            .and_then(|text| Quota::parse(resource, text, origin));
+        let example = "upload = \"50MiB\", or requests = \"100/hour\"";
+        quota.ok_or_else(|| {
+            self.expected(
+                value,
+                resource.key(),
+                "a whole amount, perhaps per minute, hour or day",
+                example,
+            )
+        })
+    }
+
+    fn secret(&self, name: &str, origin: Origin, value: &Value) -> Result<WrittenSecret, Error> {
+        let is_name = !name.is_empty()
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+        // Not quoted: this may be the secret itself.
+        let wrong = || {
+            Error::new(format!("{origin}: a secret is a table, named after its variable"))
+                .help("for example: [secrets.GITHUB_TOKEN]")
+        };
+        let table = value.get_ref().as_table().filter(|_| is_name).ok_or_else(wrong)?;
+        let mut secret = WrittenSecret {
+            name: name.into(),
+            origin,
+            from: None,
+            hosts: Vec::new(),
+            expose: None,
+            ttl: None,
+        };
+        for (key, value) in table {
+            match key.get_ref().as_ref() {
+                "from" => secret.from = Some(self.string("from", value)?),
+                "hosts" => secret.hosts = self.strings("hosts", value)?,
+                "expose" => secret.expose = Some(self.boolean("expose", value)?),
+                "ttl" => {
+                    let ttl = value.get_ref().as_str().and_then(duration);
+                    secret.ttl = Some(ttl.ok_or_else(|| {
+                        self.expected(value, "ttl", "a number of s, m, h or d", "ttl = \"30m\"")
+                    })?);
+                }
+                other => {
+                    let error = Error::new(format!("unknown key `secrets.{name}.{other}`"));
+                    return Err(error
+                        .help("the keys here are: from, hosts, ttl, expose")
+                        .at(&self.origin(key.span())));
+                }
+            }
+        }
+        Ok(secret)
+    }
+
+    fn pairs(&self, name: &str, value: &Value) -> Result<Vec<(String, String, Origin)>, Error> {
+        let example = format!("{name} = {{ \"name\" = \"value\" }}");
+        let wrong = |value| self.expected(value, name, "a table of strings", &example);
+        let table = value.get_ref().as_table().ok_or_else(|| wrong(value))?;
+        table
+            .iter()
+            .map(|(key, item)| match item.get_ref().as_str() {
+                Some(text) => Ok((key.get_ref().to_string(), text.into(), self.origin(key.span()))),
+                None => Err(wrong(item)),
+            })
+            .collect()
+    }
+}
+
+fn unknown(name: &str) -> Error {
+    if NOT_BUILT.contains(&name) {
+        return Error::new(format!("`{name}` is not supported by this version of agent-run"))
+            .help("remove it: a policy is refused rather than enforced in part");
+    }
+    let (section, word) = name.rsplit_once('.').unwrap_or(("", name));
+    let known = || SETTINGS.into_iter().chain(SECTIONS).chain(Key::ALL.map(Key::name));
+    let split = |name: &'static str| name.rsplit_once('.').unwrap_or(("", name));
+    let siblings: Vec<_> = known().map(split).filter(|it| it.0 == section).map(|it| it.1).collect();
+    let help = match (closest(word, siblings.clone()), known().map(split).find(|it| it.1 == word)) {
+        _ if SECTIONS.contains(&word) => format!("put this under [{word}], without the `{word}.`"),
+        (Some(meant), _) => format!("did you mean `{meant}`?"),
+        (None, Some(("", _))) => format!("`{word}` belongs above the first [section]"),
+        (None, Some((home, _))) if section.is_empty() => format!("`{word}` belongs under [{home}]"),
+        _ => format!("the keys here are: {}", siblings.join(", ")),
+    };
+    Error::new(format!("unknown key `{name}`")).help(help)
+}
