@@ -16,6 +16,7 @@ fn a_request_that_holds_a_pattern_anywhere_is_blocked() {
             post -d project-12; post -H \"$gzip\" --data-binary @harmless; echo
             post -d PROJECT-1234; post -H 'X-Note: project-1234'; status $version https://$API/?q=%70roject-1234
             post -H \"$gzip\" --data-binary @packed; post -H 'Content-Encoding: unheard-of' -d x; post -d @key; echo
+            no curl -sf $version -u u:project-1234 https://$API; no curl -sf $version -d project%2D1234 https://$API
             no curl -sf $version --data-binary @large https://$API
         done; cat body";
     let shown = lab.works(&format!("{STATUS}; {script}"));
@@ -65,4 +66,11 @@ fn answers_are_blocked_only_if_the_policy_asks() {
         let script = "status https://$API; status https://$API/plain; curl -s --compressed https://$API/packed?encoding=gzip || true";
         assert_eq!(lab.works(&format!("{STATUS}; {script}")), expected);
     }
+}
+
+#[test]
+fn other_protocols_over_tls_still_pass_on_other_ports() {
+    let (lab, _site) = site(RULES);
+    // It is the site that answers so, and the gateway would not have dated its own answer.
+    lab.python("import web\nassert 'date: ' in web.exchange('*1\\r\\n$4\\r\\nPING\\r\\n')");
 }

@@ -44,10 +44,13 @@ fn programs_hold_only_their_run_and_leave_with_it() {
     assert_eq!(probe.read(".env"), Err(EACCES));
     lab.host("cat .env");
     let cgroup = std::path::PathBuf::from(format!("/sys/fs/cgroup/agent-run-{}", probe.child.id()));
-    assert_eq!(cgroup.exists(), decider() == "ebpf");
+    let pins = std::path::Path::new("/sys/fs/bpf").join(cgroup.file_name().unwrap());
+    assert_eq!([cgroup.exists(), pins.exists()], [decider() == "ebpf"; 2]);
     probe.child.kill().unwrap();
     probe.finish();
-    eventually("the next run sweeps up", || lab.sh("true").status == 0 && !cgroup.exists());
+    eventually("the next run sweeps up", || {
+        lab.sh("true").status == 0 && !cgroup.exists() && !pins.exists()
+    });
 }
 
 #[test]

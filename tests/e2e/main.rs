@@ -13,6 +13,7 @@ mod home;
 mod host;
 mod installed;
 mod limits;
+mod manual;
 mod modes;
 mod network;
 mod policy;

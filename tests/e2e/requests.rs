@@ -180,3 +180,21 @@ assert web.exchange('GET / HTTP/1.1\r\nHost: api.test\r\nConnection: close\r\n\r
 ",
     );
 }
+
+#[test]
+fn a_denied_name_cannot_be_asked_for_at_an_allowed_address() {
+    crate::support::isolated(|| {
+        let lab = Lab::with_policy(
+            "net.allow = ['192.0.2.0/24:8080']\nnet.deny = ['other.test', 'POST third.test/**']",
+        );
+        lab.host("busybox ip address add 192.0.2.1 dev lo");
+        let _server = crate::support::Server::at("192.0.2.1:8080", |mut stream| {
+            std::io::Read::read(&mut stream, &mut [0; 4096])
+                .and_then(|_| std::io::Write::write_all(&mut stream, b"HTTP/1.0 200 OK\r\n\r\n"))
+        });
+        let script = "for name in 192.0.2.1 api.test other.test third.test; do status --connect-to ::192.0.2.1: http://$name:8080; done
+            status --connect-to ::192.0.2.1: https://other.test:8080";
+        assert_eq!(lab.works(&format!("{STATUS}; {script}")), "200 200 403 403 000 ");
+        assert!(lab.denials().iter().any(|it| it["reason"] == "its TLS name is other.test"));
+    });
+}

@@ -146,3 +146,17 @@ fn an_exposed_value_is_passed_through_and_redacted_in_the_record() {
     ]);
     assert_not_recorded(&lab, "dummy-password");
 }
+
+#[test]
+fn two_secrets_in_one_header_and_a_copy_in_another_variable_stay_hidden() {
+    let (lab, site) = with_secret(
+        "from = 'env:REAL'\n[secrets.SECOND]\nfrom = 'command:echo second'\nhosts = ['api.test']",
+    );
+    lab.set_env("URL", format!("https://u:{}@api.test", SECRET.trim()));
+    let shown = lab.works("echo $URL; curl -sr 0-9 -u $TOKEN:$SECOND https://$API/echo | cut -c7- | busybox base64 -d");
+    assert_eq!(
+        shown,
+        format!("https://u:{PLACEHOLDER}@api.test\n{PLACEHOLDER}:agent-run-SECOND-placeholder")
+    );
+    assert!(!site.seen()[0].contains("range"));
+}

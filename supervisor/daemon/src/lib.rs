@@ -1,14 +1,14 @@
 //! What takes root: loading the eBPF programs, and enrolling a run with them.
 
 mod btf;
-mod cgroup;
 mod events;
+mod footprint;
 mod offsets;
 #[allow(unsafe_code)]
 mod table;
 
 use std::fs;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::os::unix::fs::MetadataExt;
 
 use agent_run_matcher::event::Run;
@@ -18,11 +18,10 @@ use aya::maps::Map;
 use aya::programs::links::FdLink;
 use aya::programs::{FExit, Lsm};
 use aya::{Btf, Ebpf, EbpfLoader};
-use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
 
 pub use events::Events;
 
-use cgroup::Cgroup;
+use footprint::Footprint;
 
 const OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/agent-run.bpf.o");
 const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
@@ -65,8 +64,7 @@ fn require_root() -> Result<()> {
 /// The programs, attached, with one run's tables and an empty cgroup for it.
 pub struct Enforcer {
     run: Map,
-    pins: OwnedFd,
-    cgroup: Cgroup,
+    footprint: Footprint,
 }
 
 impl Enforcer {
@@ -99,18 +97,15 @@ impl Enforcer {
             Ok(link) => links.push(("open_failed", link)),
             Err(error) => log::warn!("opens of hidden files will not be recorded: {error:#}"),
         }
-        let pins = pin(links).context("cannot pin the eBPF programs")?;
+        // Only now, so that a kernel which refuses the programs is left as it was.
+        let mut footprint = Footprint::create()?;
+        links.into_iter().try_for_each(|(name, link)| footprint.pin(name, link))?;
         let run = ebpf.take_map("RUN").context("no map RUN")?;
-        Ok((Enforcer { run, pins, cgroup: Cgroup::create()? }, Events::take(&mut ebpf)?))
+        Ok((Enforcer { run, footprint }, Events::take(&mut ebpf)?))
     }
 
     pub fn cgroup(&self) -> BorrowedFd<'_> {
-        self.cgroup.as_fd()
-    }
-
-    /// A detached mount. The programs stay attached for as long as it exists.
-    pub fn pins(&self) -> BorrowedFd<'_> {
-        self.pins.as_fd()
+        self.footprint.cgroup()
     }
 
     /// Starts confining the cgroup, all but its process `broker`.
@@ -123,7 +118,7 @@ impl Enforcer {
     ) -> Result<()> {
         let namespace = fs::metadata(format!("/proc/{broker}/ns/pid"))?;
         let run = Run {
-            cgroup: self.cgroup.id()?,
+            cgroup: self.footprint.cgroup_id()?,
             pid_namespace_device: namespace.dev(),
             pid_namespace_inode: namespace.ino(),
             broker,
@@ -148,15 +143,4 @@ fn watch_failed_opens(ebpf: &mut Ebpf, btf: &Btf) -> Result<FdLink> {
     program.load("do_sys_openat2", btf)?;
     let link = program.attach()?;
     Ok(program.take_link(link)?.into())
-}
-
-fn pin(links: Vec<(&str, FdLink)>) -> Result<OwnedFd> {
-    let context = rustix::mount::fsopen("bpf", FsOpenFlags::FSOPEN_CLOEXEC)?;
-    rustix::mount::fsconfig_create(&context)?;
-    let mount =
-        rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
-    for (name, link) in links {
-        link.pin(format!("/proc/self/fd/{}/{name}", mount.as_raw_fd()))?;
-    }
-    Ok(mount)
 }

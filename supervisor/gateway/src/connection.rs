@@ -1,12 +1,14 @@
 //! One connection that has been allowed and dialled: how much of it has to be looked into.
 
 use std::io::{self, Cursor};
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use agent_run_policy::net::{Client, Destination, Host};
 use agent_run_policy::quota::Resource;
 use agent_run_policy::{Action, Judgement};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
@@ -17,6 +19,9 @@ use crate::{Gateway, Route, Witness, relay};
 
 /// How long a request gets to leave once the run has ended.
 const LAST_REQUEST: Duration = Duration::from_millis(250);
+
+/// A client that has only shut its sending side gets three of these to have its answer.
+const LOOK_EVERY: Duration = Duration::from_secs(15);
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
@@ -69,16 +74,17 @@ impl Connection {
         })
     }
 
+    /// Each stage is boxed, so that a connection holds only the memory of the one that it is in.
     pub async fn serve(
         self: Arc<Self>,
         mut agent: TcpStream,
         mut upstream: TcpStream,
         run_ended: impl Future<Output = ()>,
     ) -> io::Result<()> {
-        // An address has no name to be held to.
-        let named = matches!(self.destination.host, Host::Name(_));
+        // The host's own services have no name to be held to.
+        let named = !matches!(self.destination.host, Host::Address(ip) if ip.is_loopback());
         let (speech, first) = if named || self.opening > Opening::No {
-            sniff(&mut agent, &upstream).await?
+            Box::pin(sniff(&mut agent, &upstream)).await?
         } else {
             (Speech::Other, Vec::new())
         };
@@ -87,16 +93,14 @@ impl Connection {
                 || protocols.iter().any(|it| it == b"h2" || it.starts_with(b"http/1"))
         };
         let objection = match &speech {
-            Speech::Tls { server_name: Some(claimed), .. }
-                if named && !self.destination.is_called(claimed) =>
-            {
+            Speech::Tls { server_name: Some(claimed), .. } if named && !self.may_claim(claimed) => {
                 Some(format!("its TLS name is {claimed}"))
             }
             Speech::Http { .. } => {
-                return self.open(speech, first, agent, upstream, run_ended).await;
+                return Box::pin(self.open(speech, first, agent, upstream, run_ended)).await;
             }
             Speech::Tls { protocols, .. } if self.opening > Opening::No && is_web(protocols) => {
-                return self.open(speech, first, agent, upstream, run_ended).await;
+                return Box::pin(self.open(speech, first, agent, upstream, run_ended)).await;
             }
             Speech::Garbled => Some("its TLS hello cannot be read".into()),
             _ if self.opening == Opening::Always && !first.is_empty() => {
@@ -140,9 +144,12 @@ impl Connection {
     ) -> io::Result<()> {
         _ = (agent.set_nodelay(true), upstream.set_nodelay(true));
         let on_loopback = !self.proxied && upstream.peer_addr()?.ip().to_canonical().is_loopback();
+        let abandoned = abandonment(agent.as_fd().try_clone_to_owned()?);
         let (reader, writer) = agent.into_split();
         let agent: Box<dyn Stream> =
             Box::new(tokio::io::join(Cursor::new(first).chain(reader), writer));
+        let is_silent_tls =
+            matches!(&speech, Speech::Tls { protocols, .. } if protocols.is_empty());
         let forward = async {
             let (agent, upstream) = match speech {
                 Speech::Tls { protocols, .. } => {
@@ -160,17 +167,34 @@ impl Connection {
                     )
                 }
             };
-            self.clone().forward(agent, upstream).await
+            match self.opening == Opening::IfHttp && is_silent_tls {
+                true => Box::pin(self.clone().forward_if_http(agent, upstream)).await,
+                false => self.clone().forward(agent, upstream).await,
+            }
         };
         let last_request = async {
             run_ended.await;
             tokio::time::sleep(LAST_REQUEST).await;
         };
         tokio::select! {
-            // Boxed, or every relayed connection would be as large as an opened one.
-            forwarded = Box::pin(forward) => forwarded,
+            forwarded = forward => forwarded,
             () = last_request => Ok(()),
+            () = abandoned => Ok(()),
         }
+    }
+
+    /// Whether a TLS name or `Host` may be `claimed`. A connection to an address may ask for any site
+    /// that is served there, but for one that the policy has its own rules for.
+    pub(crate) fn may_claim(&self, claimed: &str) -> bool {
+        let policy = &self.gateway.policy;
+        let is_free = |name| {
+            let site = Destination { host: Host::Name(name), port: self.destination.port };
+            !policy.net.restricts(&site, &self.client)
+                && !policy.content.as_ref().is_some_and(|it| it.apply_to(&site))
+        };
+        let by_address =
+            matches!(self.destination.host, Host::Address(_)) && self.opening == Opening::No;
+        self.destination.is_called(claimed) || (by_address && claimed.parse().is_ok_and(is_free))
     }
 
     /// Tells the witness, and returns whether the judgement blocks.
@@ -190,5 +214,15 @@ impl Connection {
                 exceeded.judgement.clone(),
             )
         })
+    }
+}
+
+/// Ends some time after the agent has hung up. Nothing reads from it while an answer is awaited.
+async fn abandonment(agent: OwnedFd) {
+    let mut looks = 0;
+    while looks < 3 {
+        tokio::time::sleep(LOOK_EVERY).await;
+        looks += poll(&mut [PollFd::new(&agent, PollFlags::RDHUP)], Some(&Timespec::default()))
+            .unwrap_or(0);
     }
 }

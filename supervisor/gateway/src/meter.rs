@@ -72,6 +72,10 @@ impl Meters {
 
     /// Uses `amount`, unless that would pass a quota.
     pub fn take(&self, resource: Resource, amount: u64) -> Result<(), Exceeded> {
+        // What one refuses must not be charged to another.
+        if self.0.len() > 1 {
+            self.admit(resource, amount)?;
+        }
         self.check(resource, amount, true)
     }
 

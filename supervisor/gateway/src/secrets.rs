@@ -1,8 +1,9 @@
 //! The secrets' real values. They are read here, put into headers here, and taken out of answers.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::Read;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -14,7 +15,7 @@ use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use hyper::HeaderMap;
-use hyper::header::HeaderValue;
+use hyper::header::{HeaderValue, RANGE};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::dial::GIVE_UP;
@@ -26,11 +27,13 @@ const MAX_LEN: u64 = 16 << 10;
 const MAX_SWAPS: usize = 64;
 /// A value that a server has refused is read again, but not more often than this.
 const MIN_AGE: Duration = Duration::from_secs(1);
+/// A shorter value could be in a variable by chance.
+const MIN_SOUGHT: usize = 8;
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// Servers log these, or show them to others, and none is for credentials.
 const PUBLIC_HEADERS: [&str; 8] =
-    ["user-agent", "referer", "origin", "from", "host", "accept", "content-", "range"];
+    ["user-agent", "referer", "origin", "from", "host", "accept", "content-", "access-control-"];
 
 pub struct Secrets {
     policy: Arc<Policy>,
@@ -76,12 +79,26 @@ impl Secrets {
         })
     }
 
-    /// The variables that the command gets in earnest.
-    pub fn exposed(&self) -> Vec<(String, String)> {
-        self.held
+    /// What to change in the command's environment: an exposed secret is given in earnest, and any
+    /// other is taken out of the variables that happen to hold it.
+    pub fn environment(&self) -> Vec<(OsString, OsString)> {
+        let (exposed, hidden): (Vec<_>, Vec<_>) =
+            self.held.iter().partition(|it| it.secret.exposed);
+        let swaps: Vec<_> = hidden
             .iter()
-            .filter(|it| it.secret.exposed)
-            .map(|it| (it.secret.name.clone(), lock(&it.value).text.clone()))
+            .flat_map(|it| lock(&it.value).swaps.clone())
+            .filter(|it| it.real.len() >= MIN_SOUGHT)
+            .collect();
+        let cleaned = self.policy.env.iter().filter_map(|(name, value)| {
+            Some((name.clone(), OsString::from_vec(swap(&swaps, value.as_bytes()))))
+                .filter(|(_, cleaned)| cleaned != value)
+        });
+        cleaned
+            .chain(
+                exposed
+                    .iter()
+                    .map(|it| (it.secret.name.clone().into(), lock(&it.value).text.clone().into())),
+            )
             .collect()
     }
 
@@ -111,22 +128,19 @@ impl Secrets {
         headers: &mut HeaderMap,
         confidential: bool,
     ) -> Result<(), Judgement> {
-        for held in self.bound_for(destination) {
-            for (_, header) in headers
-                .iter_mut()
-                .filter(|(name, _)| !PUBLIC_HEADERS.iter().any(|it| name.as_str().starts_with(it)))
-            {
-                let Ok(given) = header.to_str() else { continue };
-                let basic = given
-                    .split_once(' ')
-                    .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))
-                    .map(|(_, token)| token.trim());
-                let decoded = basic
-                    .and_then(|token| String::from_utf8(BASE64_STANDARD.decode(token).ok()?).ok());
-                let plain = decoded.as_deref().unwrap_or(given);
-                if !plain.contains(&held.placeholder) {
-                    continue;
-                }
+        if self.bound_for(destination).next().is_some() {
+            // Two halves of an echo would each get past.
+            headers.remove(RANGE);
+        }
+        for (_, header) in headers
+            .iter_mut()
+            .filter(|(name, _)| !PUBLIC_HEADERS.iter().any(|it| name.as_str().starts_with(it)))
+        {
+            let Ok(given) = header.to_str() else { continue };
+            let basic = basic_credentials(given);
+            let plain = basic.as_ref().map_or(given, |(_, decoded)| decoded);
+            let (mut real, mut last) = (plain.to_owned(), None);
+            for held in self.bound_for(destination).filter(|it| plain.contains(&it.placeholder)) {
                 if !confidential {
                     return Err(held.secret.refusal("is never sent in clear text; use https"));
                 }
@@ -134,21 +148,22 @@ impl Secrets {
                     .current(held)
                     .await
                     .map_err(|error| held.secret.refusal(&format!("has expired: {error:#}")))?;
-                let mut real = plain.replace(&held.placeholder, &value);
-                if let Some(token) = basic.filter(|_| decoded.is_some()) {
-                    real = BASE64_STANDARD.encode(real);
-                    let swap = Swap { real: real.clone().into(), shown: token.into() };
-                    // To forget one would let the agent have it echoed.
-                    lock(&held.value)
-                        .remember(swap)
-                        .then_some(())
-                        .ok_or_else(|| held.secret.refusal("has been sent in too many forms"))?;
-                    real.insert_str(0, "Basic ");
-                }
-                *header = HeaderValue::try_from(real)
-                    .map_err(|_| held.secret.refusal("cannot be put in a header"))?;
-                header.set_sensitive(true);
+                (real, last) = (real.replace(&held.placeholder, &value), Some(held));
             }
+            let Some(held) = last else { continue };
+            if let Some((token, _)) = basic {
+                real = BASE64_STANDARD.encode(real);
+                // To forget one would let the agent have it echoed.
+                if !lock(&held.value)
+                    .remember(Swap { real: real.clone().into(), shown: token.into() })
+                {
+                    return Err(held.secret.refusal("has been sent in too many forms"));
+                }
+                real.insert_str(0, "Basic ");
+            }
+            *header = HeaderValue::try_from(real)
+                .map_err(|_| held.secret.refusal("cannot be put in a header"))?;
+            header.set_sensitive(true);
         }
         Ok(())
     }
@@ -196,6 +211,13 @@ impl Value {
         }
         known
     }
+}
+
+/// The token of a `Basic` header, and what it says.
+pub fn basic_credentials(header: &str) -> Option<(&str, String)> {
+    let (_, token) =
+        header.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))?;
+    Some((token.trim(), String::from_utf8(BASE64_STANDARD.decode(token.trim()).ok()?).ok()?))
 }
 
 /// No error holds any of the value.

@@ -77,6 +77,10 @@ impl Sieve {
 
     /// Takes a piece, and returns what may go on. After the `last` piece it starts afresh.
     pub fn pass(&mut self, piece: &[u8], last: bool) -> Result<Vec<u8>, Judgement> {
+        if !self.swaps.is_empty() {
+            // A long stream can outlast the value that it began with.
+            self.swaps = self.connection.gateway.secrets.swaps(&self.connection.destination);
+        }
         self.unswapped.extend(piece);
         // How much is held back must not depend on the secret, or the agent could guess it by that. No
         // secret has a control character, so an event that ends its line is never delayed.

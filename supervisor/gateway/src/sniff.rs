@@ -45,7 +45,8 @@ pub async fn sniff(agent: &mut TcpStream, upstream: &TcpStream) -> io::Result<(S
             if is_tls { hello(&mut acceptor, &opening[parsed..]) } else { request_line(&opening) };
         parsed = opening.len();
         if let Some(speech) = known {
-            return Ok((speech, opening));
+            // A copy, since it is kept as long as the connection.
+            return Ok((speech, opening.to_vec()));
         }
         if parsed > MAX_OPENING
             || timeout_at(deadline, agent.read_buf(&mut opening)).await.unwrap_or(Ok(0))? == 0
@@ -78,16 +79,18 @@ fn hello(acceptor: &mut Acceptor, mut fresh: &[u8]) -> Option<Speech> {
 fn request_line(opening: &[u8]) -> Option<Speech> {
     let mut line = FirstLine::default();
     line.feed(opening);
-    let method = opening.split(|byte| *byte == b' ').next().unwrap_or_default();
     match line {
         FirstLine::Request => {
             Some(Speech::Http { multiplexed: opening.starts_with(b"PRI * HTTP/2") })
         }
-        FirstLine::Open(_) if !method.is_empty() && method.iter().all(u8::is_ascii_uppercase) => {
-            None
-        }
+        FirstLine::Open(_) if looks_like_method(opening) => None,
         _ => Some(Speech::Other),
     }
+}
+
+pub fn looks_like_method(opening: &[u8]) -> bool {
+    let word = opening.split(|byte| *byte == b' ').next().unwrap_or_default();
+    !word.is_empty() && word.iter().all(u8::is_ascii_uppercase)
 }
 
 /// Watches the first line that is not blank, however slowly it comes, for the mark of HTTP.

@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use rustls::pki_types::ServerName;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
@@ -12,7 +13,10 @@ use crate::Connection;
 use crate::connection::Stream;
 use crate::dial::GIVE_UP;
 use crate::http::Upstream;
+use crate::sniff::{FirstLine, looks_like_method};
 
+const PEEKED: usize = 256;
+const PIECE: usize = 16 << 10;
 const HTTP_1: &[u8] = b"http/1.1";
 const HTTP_2: &[u8] = b"h2";
 
@@ -51,5 +55,49 @@ impl Connection {
                 confidential: true,
             },
         ))
+    }
+
+    /// TLS that names no protocol may hold HTTP, or mail, or a database's. What is not HTTP is relayed.
+    pub(crate) async fn forward_if_http(
+        self: Arc<Self>,
+        agent: Box<dyn Stream>,
+        upstream: Upstream,
+    ) -> io::Result<()> {
+        let Upstream { stream: Ok(server), .. } = upstream else {
+            return self.forward(agent, upstream).await;
+        };
+        let (mut agent, mut server, mut line) = (
+            BufReader::with_capacity(PEEKED, agent),
+            BufReader::with_capacity(1, server),
+            FirstLine::default(),
+        );
+        tokio::select! {
+            biased;
+            first = agent.fill_buf() => line.feed(first?),
+            _ = server.fill_buf() => {}
+        }
+        if line == FirstLine::Request
+            || (line != FirstLine::Other && looks_like_method(agent.buffer()))
+        {
+            return self
+                .forward(Box::new(agent), Upstream { stream: Ok(Box::new(server)), ..upstream })
+                .await;
+        }
+        let ((mut from_agent, mut to_agent), (mut from_server, mut to_server)) =
+            (tokio::io::split(agent), tokio::io::split(server));
+        let outbound = async {
+            let mut piece = Vec::with_capacity(PIECE);
+            while from_agent.read_buf(&mut piece).await? > 0 {
+                self.spend(piece.len()).map_err(|_| io::ErrorKind::QuotaExceeded)?;
+                to_server.write_all(&piece).await?;
+                to_server.flush().await?;
+                piece.clear();
+            }
+            to_server.shutdown().await
+        };
+        let inbound = async {
+            tokio::io::copy(&mut from_server, &mut to_agent).await.and(to_agent.shutdown().await)
+        };
+        tokio::try_join!(outbound, inbound).map(drop)
     }
 }

@@ -12,11 +12,14 @@ use crate::{Error, Judgement, Key, Origin};
 /// Formats that their issuers have made recognisable.
 const KNOWN_KEYS: [(&str, &str); 10] = [
     ("a private key", "-----BEGIN[ +A-Z]{0,20}PRIVATE[ +]KEY"),
-    ("an AWS access key", r"\b(AKIA|ASIA)[A-Z2-7]{16}\b"),
+    ("an AWS access key", r"(\b|\\[nrt]|%[0-9A-Fa-f]{2})(AKIA|ASIA)[A-Z2-7]{16}\b"),
     ("a GitHub token", "gh[pousr]_[A-Za-z0-9]{36}|github_pat_[A-Za-z0-9_]{60}"),
     ("a GitLab token", "glpat-[A-Za-z0-9_-]{20}"),
     ("an Anthropic key", "sk-ant-[A-Za-z0-9_-]{32}"),
-    ("an OpenAI key", r"sk-(proj|svcacct|admin)-[A-Za-z0-9_-]{32}|\bsk-[A-Za-z0-9]{48}"),
+    (
+        "an OpenAI key",
+        r"sk-(proj|svcacct|admin)-[A-Za-z0-9_-]{32}|(\b|\\[nrt]|%[0-9A-Fa-f]{2})sk-[A-Za-z0-9]{48}",
+    ),
     ("a Google API key", "AIza[A-Za-z0-9_-]{35}"),
     ("a Slack token", "xox[abprs]-[0-9]{8}[A-Za-z0-9-]{8}"),
     ("a Stripe key", "[sr]k_live_[A-Za-z0-9]{24}"),

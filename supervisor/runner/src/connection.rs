@@ -3,7 +3,6 @@
 use std::io::{self, Read};
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -58,7 +57,7 @@ impl Observer {
             );
             return broker.get_ref().send(&libc::ENOBUFS, &[]);
         };
-        let mut dialling = pin!(async {
+        let mut dialling = Box::pin(async {
             let route = gateway.route(&destination, &client).await;
             witness(Action::Connect, &target, route.judgement.clone());
             if route.judgement.blocks(self.policy.audits()) {
@@ -101,7 +100,8 @@ impl Observer {
         _ = broker.get_ref().send(&0, &[]);
         let received = broker.async_io(Interest::READABLE, Channel::receive).await.ok().flatten();
         drop(broker);
-        let dialled = if let Some(early) = early { early } else { dialling.await };
+        let dialled =
+            async move { if let Some(early) = early { early } else { dialling.await } }.await;
         let Some(agent) = received.and_then(|((), mut fds)| fds.pop()) else { return Ok(()) };
         let agent = TcpStream::from_std(agent.into())?;
         let Ok((connection, upstream)) = dialled else { return agent.set_zero_linger() };

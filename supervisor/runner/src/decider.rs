@@ -69,10 +69,9 @@ impl Decider {
     pub fn for_sandbox(&self) -> agent_run_sandbox::Decider<'_> {
         match self {
             Decider::Broker => agent_run_sandbox::Decider::Broker,
-            Decider::Ebpf(enforcer, _) => agent_run_sandbox::Decider::Ebpf {
-                cgroup: enforcer.cgroup(),
-                pins: enforcer.pins(),
-            },
+            Decider::Ebpf(enforcer, _) => {
+                agent_run_sandbox::Decider::Ebpf { cgroup: enforcer.cgroup() }
+            }
         }
     }
 

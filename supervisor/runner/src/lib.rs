@@ -94,7 +94,7 @@ fn attempt(request: &Request, mut decider: Decider) -> Result<Option<Outcome>> {
     let gateway = Arc::new(Gateway::new(policy.clone())?);
     let stores = gateway.stores();
     sandbox.build(
-        gateway.secrets.exposed(),
+        gateway.secrets.environment(),
         &stores.iter().flat_map(|it| [&it.pem[..], &it.java]).collect::<Vec<_>>(),
     )?;
 

@@ -1,5 +1,6 @@
 //! The command's process, from its fork until its exec.
 
+use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
@@ -24,8 +25,8 @@ const PASS_READS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/pass-reads.b
 pub struct Inheritance {
     /// The signals that `agent-run` was started with blocked.
     pub signal_mask: SigSet,
-    /// The secrets that it is given in earnest.
-    pub exposed: Vec<(String, String)>,
+    /// What the secrets change in its environment.
+    pub variables: Vec<(OsString, OsString)>,
 }
 
 pub struct Prepared {
@@ -80,14 +81,14 @@ fn confine(plan: &Plan, terminal: Option<&Terminal>) -> Result<Option<OwnedFd>> 
 }
 
 /// Returns a shell's status for a command that could not be run.
-fn exec(plan: &Plan, Inheritance { signal_mask, exposed }: Inheritance) -> i32 {
+fn exec(plan: &Plan, Inheritance { signal_mask, variables }: Inheritance) -> i32 {
     let Some((program, args)) = plan.command.split_first() else { return 125 };
     _ = signal_mask.thread_set_mask();
     let error = process::Command::new(program)
         .args(args)
         .env_clear()
         .envs(&plan.policy.env)
-        .envs(exposed)
+        .envs(variables)
         .exec();
     let (status, why) = match error.kind() {
         ErrorKind::NotFound => (127, "command not found".into()),

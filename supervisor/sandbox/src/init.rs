@@ -12,7 +12,7 @@ use crate::command::Inheritance;
 use crate::mirror::Request;
 use crate::reaper::Reaper;
 use crate::walls::{identity, landlock, network, root, terminal::Terminal};
-use crate::{Channel, Command, Decider, Plan, Report, Status, command, sys};
+use crate::{Channel, Command, Plan, Report, Status, command, sys};
 
 const GIVEN_UP: &str = "the supervisor gave up the launch";
 
@@ -29,20 +29,15 @@ pub fn run(plan: &Plan, lines: Lines) -> i32 {
 }
 
 fn confine_and_serve(plan: &Plan, lines: &Lines) -> Result<std::convert::Infallible> {
-    let pins = match plan.decider {
-        Decider::Broker => None,
-        Decider::Ebpf { pins, .. } => Some(pins),
-    };
     let own = [
         Some(lines.control.as_fd()),
         Some(lines.reports.as_fd()),
         lines.keeper.as_ref().map(AsFd::as_fd),
-        pins,
     ];
     sys::process::close_all(3, &own.into_iter().flatten().collect::<Vec<_>>())
         .context("cannot close inherited descriptors")?;
     let signal_mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-    let Some((Command::Build { exposed }, stores)) = lines.control.receive()? else {
+    let Some((Command::Build { variables }, stores)) = lines.control.receive()? else {
         bail!(GIVEN_UP)
     };
 
@@ -54,7 +49,7 @@ fn confine_and_serve(plan: &Plan, lines: &Lines) -> Result<std::convert::Infalli
     rustix::process::setsid()?;
     rustix::system::sethostname(HOSTNAME.as_bytes()).map_err(identity::explain_refusal)?;
     let sockets = network::build(plan.datagrams).context("cannot set up the run's network")?;
-    root::build(&plan.policy.view, pins, stores)?;
+    root::build(&plan.policy.view, stores)?;
     let terminal = Terminal::open(plan.terminal).context("cannot make the run's terminal")?;
 
     // The broker needs no more than this, to read a caller that has made itself non-dumpable.
@@ -65,7 +60,8 @@ fn confine_and_serve(plan: &Plan, lines: &Lines) -> Result<std::convert::Infalli
     landlock::confine_run(&plan.policy.view)?;
 
     let (terminal, master) = terminal.unzip();
-    let started = command::prepare(plan, terminal.as_ref(), Inheritance { signal_mask, exposed })?;
+    let started =
+        command::prepare(plan, terminal.as_ref(), Inheritance { signal_mask, variables })?;
     let Some(listener) = started.listener else {
         lines.control.send(&Status::NotEnforced, &[])?;
         sys::process::exit(1);

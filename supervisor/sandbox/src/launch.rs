@@ -30,9 +30,6 @@ pub enum Decider<'a> {
     Ebpf {
         /// The cgroup that the programs confine.
         cgroup: BorrowedFd<'a>,
-        /// A detached mount that keeps the programs attached. The run's mount namespace holds it,
-        /// so they stay until the run's last process is gone, whatever becomes of the supervisor.
-        pins: BorrowedFd<'a>,
     },
 }
 
@@ -86,7 +83,7 @@ pub fn launch(plan: &Plan) -> Result<(Sandbox, Channel<(), Report>)> {
     let (keeper, init_keeper) = mirrors.unzip();
     let cgroup = match plan.decider {
         Decider::Broker => None,
-        Decider::Ebpf { cgroup, .. } => Some(cgroup),
+        Decider::Ebpf { cgroup } => Some(cgroup),
     };
     let lines = init::Lines { control: init_control, reports: init_reports, keeper: init_keeper };
     let pid = sys::process::spawn(NAMESPACES, cgroup, || init::run(plan, lines))
@@ -103,7 +100,7 @@ pub fn launch(plan: &Plan) -> Result<(Sandbox, Channel<(), Report>)> {
 
 impl Sandbox {
     /// `stores`: the PEM and Java stores of authorities, if the view has those.
-    pub fn build(&self, exposed: Vec<(String, String)>, stores: &[&[u8]]) -> Result<()> {
+    pub fn build(&self, variables: Vec<(OsString, OsString)>, stores: &[&[u8]]) -> Result<()> {
         let in_memory = |content: &&[u8]| {
             let mut file = File::from(rustix::fs::memfd_create(
                 "authorities",
@@ -115,7 +112,7 @@ impl Sandbox {
         // If PID 1 has failed already, `built` gives its reason.
         match self
             .control
-            .send(&Command::Build { exposed }, &files.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+            .send(&Command::Build { variables }, &files.iter().map(AsFd::as_fd).collect::<Vec<_>>())
         {
             Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
             _ => Ok(()),

@@ -13,7 +13,7 @@ pub enum Command {
     /// The user namespace has its id maps: build the walls. With it come memfds that hold the PEM and
     /// Java stores of authorities, if the view has those.
     Build {
-        exposed: Vec<(String, String)>,
+        variables: Vec<(OsString, OsString)>,
     },
     /// Send a new IPv4 and a new IPv6 socket down the channel that comes with this.
     LendSockets,

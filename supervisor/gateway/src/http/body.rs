@@ -1,7 +1,10 @@
 //! Bodies on their way through: decoded, sifted and counted, a piece at a time.
 
 use std::io;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
 
 use async_compression::tokio::bufread::{BrotliDecoder, GzipDecoder, ZlibDecoder, ZstdDecoder};
 use bytes::Bytes;
@@ -9,13 +12,18 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, BodyStream, Full, StreamBody};
 use hyper::HeaderMap;
-use hyper::body::{Body as _, Frame};
-use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, HeaderValue, TRANSFER_ENCODING};
+use hyper::body::{Body as _, Frame, Incoming, SizeHint};
+use hyper::header::{
+    CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, HeaderValue, TRANSFER_ENCODING,
+};
 use tokio::io::AsyncRead;
+use tokio::runtime::Handle;
+use tokio::time::timeout;
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::refusal::Answer;
 use crate::Connection;
+use crate::secrets::basic_credentials;
 use crate::sieve::{Sieve, swap};
 
 pub type Error = Box<dyn std::error::Error + Send + Sync>;
@@ -23,11 +31,55 @@ pub type Body = UnsyncBoxBody<Bytes, Error>;
 
 /// A body this small is sifted whole before any of it goes on, so that a denial is a clean one.
 const SMALL: u64 = 256 << 10;
+const FORM: &[u8] = b"application/x-www-form-urlencoded";
 const PIECE: usize = 64 << 10;
 const MAX_ENCODINGS: usize = 2;
+const PATIENCE: Duration = Duration::from_secs(5);
 
 pub fn whole(bytes: Bytes) -> Body {
     Full::new(bytes).map_err(Error::from).boxed_unsync()
+}
+
+/// If a request is refused, the rest of its body is still taken for a while. Many clients do not
+/// look at an answer while they cannot send.
+pub fn from_agent(body: Incoming) -> Body {
+    struct Patient(Option<Incoming>);
+
+    impl hyper::body::Body for Patient {
+        type Data = Bytes;
+        type Error = Error;
+
+        fn poll_frame(
+            mut self: Pin<&mut Self>,
+            context: &mut Context,
+        ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+            self.0.as_mut().map_or(Poll::Ready(None), |body| {
+                Pin::new(body).poll_frame(context).map_err(Error::from)
+            })
+        }
+
+        fn is_end_stream(&self) -> bool {
+            self.0.as_ref().is_none_or(Incoming::is_end_stream)
+        }
+
+        fn size_hint(&self) -> SizeHint {
+            self.0.as_ref().map(Incoming::size_hint).unwrap_or_default()
+        }
+    }
+
+    impl Drop for Patient {
+        fn drop(&mut self) {
+            if let (Some(mut rest), Ok(runtime)) =
+                (self.0.take().filter(|it| !it.is_end_stream()), Handle::try_current())
+            {
+                runtime.spawn(async move {
+                    timeout(PATIENCE, async { while let Some(Ok(_)) = rest.frame().await {} }).await
+                });
+            }
+        }
+    }
+
+    Patient(Some(body)).boxed_unsync()
 }
 
 /// Passes a message's headers through `sieve`.
@@ -35,6 +87,9 @@ pub fn sift_headers(headers: &mut HeaderMap, sieve: &mut Sieve) -> Result<(), Er
     for (name, value) in headers.iter_mut() {
         if swap(&sieve.swaps, name.as_ref()) != name.as_str().as_bytes() {
             return Err("a header is named after a secret".into());
+        }
+        if let Some((_, credentials)) = value.to_str().ok().and_then(basic_credentials) {
+            sieve.pass(credentials.as_bytes(), true).map_err(Answer::from)?;
         }
         let line = sieve
             .pass(&[name.as_str().as_bytes(), b": ", value.as_bytes()].concat(), true)
@@ -49,7 +104,7 @@ pub fn sift_headers(headers: &mut HeaderMap, sieve: &mut Sieve) -> Result<(), Er
 pub async fn sift(
     headers: &mut HeaderMap,
     mut body: Body,
-    sieve: Sieve,
+    mut sieve: Sieve,
 ) -> Option<Result<Body, Error>> {
     if !sieve.looks() || body.is_end_stream() {
         return Some(Ok(body));
@@ -63,14 +118,22 @@ pub async fn sift(
     };
     let encodings: Vec<_> = listed(CONTENT_ENCODING)
         .chain(listed(TRANSFER_ENCODING))
-        .filter(|it| !["", "identity", "chunked"].contains(&it.as_str()))
+        .filter(|it| !["", "identity", "chunked", "aws-chunked"].contains(&it.as_str()))
         .collect();
     let is_small =
         encodings.is_empty() && body.size_hint().exact().is_some_and(|size| size <= SMALL);
     for encoding in Some(&encodings).filter(|it| it.len() <= MAX_ENCODINGS)?.iter().rev() {
         body = decode(encoding, body)?;
     }
-    headers.remove(CONTENT_ENCODING);
+    if !encodings.is_empty() {
+        headers.remove(CONTENT_ENCODING);
+    }
+    if is_small && headers.get(CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(FORM)) {
+        body = match sift_form(body, &mut sieve).await {
+            Ok(form) => form,
+            failed => return Some(failed),
+        };
+    }
     if !encodings.is_empty() || !sieve.swaps.is_empty() {
         headers.remove(CONTENT_LENGTH);
         headers.remove(TRANSFER_ENCODING);
@@ -81,6 +144,21 @@ pub async fn sift(
     } else {
         Ok(body)
     })
+}
+
+async fn sift_form(body: Body, sieve: &mut Sieve) -> Result<Body, Error> {
+    let form = body.collect().await?.to_bytes();
+    sift_escaped(&form, sieve).map(|()| whole(form))
+}
+
+/// Looks at what a query or form says, behind its escapes.
+pub fn sift_escaped(text: &[u8], sieve: &mut Sieve) -> Result<(), Error> {
+    let spaced: Vec<_> = text.iter().map(|byte| if *byte == b'+' { b' ' } else { *byte }).collect();
+    let decoded = percent_encoding::percent_decode(&spaced).collect::<Vec<_>>();
+    sieve
+        .pass(&[text, b"\n", &decoded].concat(), true)
+        .map(drop)
+        .map_err(|denial| Answer::from(denial).into())
 }
 
 fn decode(encoding: &str, body: Body) -> Option<Body> {

@@ -15,6 +15,7 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::{Request, Response, client, server};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::task::JoinHandle;
 use tokio_util::io::InspectReader;
 
 use crate::connection::Stream;
@@ -49,6 +50,8 @@ struct Session {
     confidential: bool,
     /// The bytes of the request that is arriving. The parser drops a header that makes it ambiguous.
     arriving: Mutex<Option<Vec<u8>>>,
+    /// What the connection has turned into.
+    websocket: Mutex<Option<JoinHandle<io::Result<()>>>>,
 }
 
 impl Connection {
@@ -70,6 +73,7 @@ impl Connection {
                 let mut builder = client::conn::http1::Builder::new();
                 let (sender, driver) = builder
                     .preserve_header_case(true)
+                    .writev(true)
                     .handshake(TokioIo::new(stream))
                     .await
                     .map_err(io::Error::other)?;
@@ -80,14 +84,20 @@ impl Connection {
         // A server that has hung up is passed on as one, and the client then connects again.
         let upstream_closed = async { Some(closed?.await) };
         let arriving = Mutex::new((!multiplexed).then(Vec::new));
-        let session = Arc::new(Session { connection: self, sender, confidential, arriving });
+        let session = Arc::new(Session {
+            connection: self,
+            sender,
+            confidential,
+            arriving,
+            websocket: Mutex::default(),
+        });
         let (tap, (reader, writer)) = (session.clone(), tokio::io::split(agent));
         let agent = TokioIo::new(tokio::io::join(
             InspectReader::new(reader, move |bytes| tap.overhear(bytes)),
             writer,
         ));
         let service =
-            hyper::service::service_fn(move |request| Box::pin(session.clone().exchange(request)));
+            hyper::service::service_fn(|request| Box::pin(session.clone().exchange(request)));
 
         macro_rules! serve {
             ($serving:expr) => {{
@@ -115,7 +125,11 @@ impl Connection {
             builder.half_close(true).preserve_header_case(true).auto_date_header(false);
             serve!(builder.serve_connection(agent, service).with_upgrades())
         };
-        served.map_err(io::Error::other)
+        let websocket = lock(&session.websocket).take();
+        match websocket {
+            Some(relaying) => relaying.await?,
+            None => served.map_err(io::Error::other),
+        }
     }
 }
 

@@ -3,7 +3,6 @@
 use agent_run_policy::net::UrlPath;
 use agent_run_policy::quota::Resource;
 use agent_run_policy::{Action, Judgement};
-use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 use hyper::header::{self, HeaderValue};
 use hyper::http::request::Parts;
@@ -11,7 +10,7 @@ use hyper::http::uri::Authority;
 use hyper::{Method, Request, Uri, Version};
 
 use super::Session;
-use super::body::{self, Body, Error};
+use super::body::{self, Body};
 use super::refusal::{Answer, Refusal};
 use crate::connection::Opening;
 use crate::sieve::Sieve;
@@ -66,22 +65,14 @@ impl Session {
 
         let mut sieve = Sieve::new(connection, &target, true);
         if sieve.looks() {
-            let uri = head.uri.to_string();
-            let line = [
-                uri.as_bytes(),
-                b" ",
-                &percent_encoding::percent_decode_str(&uri).collect::<Vec<_>>(),
-            ]
-            .concat();
-            sieve.pass(&line, true)?;
+            body::sift_escaped(head.uri.to_string().as_bytes(), &mut sieve)?;
             body::sift_headers(&mut head.headers, &mut sieve)?;
         }
         if sieve.looks() || !gateway.secrets.swaps(&connection.destination).is_empty() {
             head.headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
         }
         let size = body.size_hint().lower();
-        let body =
-            body::sift(&mut head.headers, body.map_err(Error::from).boxed_unsync(), sieve).await;
+        let body = body::sift(&mut head.headers, body::from_agent(body), sieve).await;
         let mut body = body.ok_or_else(|| {
             refuse(Judgement::wall("its content encoding cannot be looked into"))
         })??;
@@ -124,9 +115,8 @@ impl Session {
         let header =
             head.headers.get(header::HOST).map(|it| Authority::try_from(it.as_bytes()).ok());
         let mut claims = header.into_iter().chain(head.uri.authority().cloned().map(Some));
-        let is_ours = |it: &Authority| {
-            self.connection.destination.is_called(it.host()) && !it.as_str().contains('@')
-        };
+        let is_ours =
+            |it: &Authority| self.connection.may_claim(it.host()) && !it.as_str().contains('@');
         let other = claims.find(|claim| !claim.as_ref().is_some_and(is_ours));
         let other = other.map(|claim| {
             format!("its Host is {}", claim.as_ref().map_or("malformed", Authority::as_str))

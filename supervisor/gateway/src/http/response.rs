@@ -11,6 +11,7 @@ use super::body::{self, Body, Error};
 use super::refusal::Refusal;
 use super::request::Admitted;
 use super::{Session, websocket};
+use crate::lock;
 use crate::sieve::Sieve;
 
 impl Session {
@@ -45,12 +46,12 @@ impl Session {
                     "the server switched to another protocol unasked".into(),
                 ));
             }
-            tokio::spawn(async move {
+            *lock(&self.websocket) = Some(tokio::spawn(async move {
                 let (agent, upstream) =
                     tokio::try_join!(agent, upstream).map_err(std::io::Error::other)?;
                 websocket::relay(&connection, &target, TokioIo::new(agent), TokioIo::new(upstream))
                     .await
-            });
+            }));
         }
         Ok(Response::from_parts(head, body))
     }

@@ -182,6 +182,21 @@ impl NetRules {
                 || !self.judge_tcp(destination, client, String::new(), &|_, _| false).allowed)
     }
 
+    /// Whether some entry takes something away from `destination`, as opposed to none granting it.
+    pub fn restricts(&self, destination: &Destination, client: &Client) -> bool {
+        self.entries().filter(|it| !it.rule.loosens() && client.is_subject_to(it)).any(|entry| {
+            match &entry.target {
+                Target::Tcp(pattern) => {
+                    pattern.hosts != Hosts::Public
+                        && pattern.matches(destination, true)
+                        && !self.judge(destination, client).allowed
+                }
+                Target::Request(request) => request.destination.matches(destination, true),
+                Target::Udp(_) | Target::Unix(_) => false,
+            }
+        })
+    }
+
     pub fn has_request_rules(&self) -> bool {
         self.entries().any(|entry| matches!(entry.target, Target::Request(_)))
     }

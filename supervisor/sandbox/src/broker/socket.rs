@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use agent_run_policy::net::{Client, Destination};
 use agent_run_policy::{Action, Judgement};
 use nix::unistd::Pid;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fstat, openat, openat2};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
@@ -112,9 +113,16 @@ impl Caller<'_> {
         if net::getpeername(socket).is_ok() {
             return sys::file::connect_raw(socket, raw).map(|()| DONE);
         }
-        (self.relieve)();
         let gateway =
             self.ask(&Report { actor: self.actor(), notice: Notice::Connect(address, client) })?;
+        // The answer is usually quicker than handing the other calls to another thread.
+        if poll(
+            &mut [PollFd::new(&gateway, PollFlags::IN)],
+            Some(&Timespec { tv_sec: 0, tv_nsec: 500_000 }),
+        ) != Ok(1)
+        {
+            (self.relieve)();
+        }
         match gateway.receive().map_err(from_io)? {
             Some((0, _)) => {}
             Some((errno, _)) => return Err(Errno::from_raw_os_error(errno)),

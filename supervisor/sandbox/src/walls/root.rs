@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File};
 use std::io::Write;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
@@ -26,8 +26,8 @@ const READ_ONLY: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_RDONLY;
 /// User 0 can write to these with no capability.
 const KERNEL_SETTINGS: [&str; 5] = ["sys", "sysrq-trigger", "irq", "bus", "fs"];
 
-/// Builds the root and moves into it. `pins` is kept where no path leads.
-pub fn build(view: &View, pins: Option<BorrowedFd>, stores: Vec<OwnedFd>) -> Result<()> {
+/// Builds the root and moves into it.
+pub fn build(view: &View, stores: Vec<OwnedFd>) -> Result<()> {
     let stores =
         stores.iter().map(|store| fs::read(through_proc(store))).collect::<std::io::Result<_>>()?;
     let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
@@ -45,13 +45,8 @@ pub fn build(view: &View, pins: Option<BorrowedFd>, stores: Vec<OwnedFd>) -> Res
     // Lookups from the host's `/` start beneath these mounts, so they still find the host's files.
     attach(&scaffold, CWD, "/")?;
     granted.iter().try_for_each(|tree| attach(tree, &scaffold, ""))?;
-    let builder = Builder {
-        view,
-        root: granted.as_ref().unwrap_or(&scaffold),
-        scaffold: &scaffold,
-        pins,
-        stores,
-    };
+    let builder =
+        Builder { view, root: granted.as_ref().unwrap_or(&scaffold), scaffold: &scaffold, stores };
     for (path, node) in &view.nodes {
         builder.place(path, node).with_context(|| match node {
             Node::Proc => {
@@ -81,7 +76,6 @@ struct Builder<'a> {
     scaffold: &'a OwnedFd,
     /// The scaffold, unless the host's own root is granted and covers it.
     root: &'a OwnedFd,
-    pins: Option<BorrowedFd<'a>>,
     /// By [`agent_run_policy::view::Store`].
     stores: Vec<Vec<u8>>,
 }
@@ -148,9 +142,6 @@ impl Builder<'_> {
             }
         };
         mount_point(directory)?;
-        if let Some(pins) = self.pins.filter(|_| *node == Node::Proc) {
-            attach(pins, &parent, name).context("cannot keep the eBPF programs attached")?;
-        }
         attach(&tree, &parent, name)?;
         if *node == Node::Proc && rustix::process::getuid().is_root() {
             for name in KERNEL_SETTINGS {
