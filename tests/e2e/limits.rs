@@ -1,6 +1,6 @@
 //! `limits.requests` and `limits.upload`.
 
-use std::io::Read;
+use std::io::{BufReader, Read};
 
 use crate::requests::{STATUS, site};
 use crate::support::{Lab, Server};
@@ -32,7 +32,9 @@ fn past_a_rate_the_answer_is_429_and_a_restart_does_not_help() {
 fn no_more_than_the_upload_limit_leaves() {
     let (sender, received) = std::sync::mpsc::channel();
     let server = Server::raw(move |stream| {
-        sender.send(stream.bytes().map_while(Result::ok).count()).map_err(std::io::Error::other)
+        sender
+            .send(BufReader::new(stream).bytes().map_while(Result::ok).count())
+            .map_err(std::io::Error::other)
     });
     let lab = Lab::with_policy(&format!(
         "limits.upload = '100KiB'\nnet.allow = ['localhost:{}']",

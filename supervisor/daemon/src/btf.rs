@@ -21,7 +21,7 @@ fn kind(words: &[[u8; 4]]) -> Option<u32> {
 
 impl<'a> Btf<'a> {
     pub fn parse(raw: &'a [u8]) -> Option<Btf<'a>> {
-        let header = raw.starts_with(&MAGIC.to_ne_bytes()).then(|| raw.as_chunks().0)?;
+        let header = raw.starts_with(&MAGIC.to_ne_bytes()).then_some(raw.as_chunks().0)?;
         let section = |at| {
             raw.get((word(header, 1)? + word(header, at)?) as usize..)?
                 .get(..word(header, at + 1)? as usize)

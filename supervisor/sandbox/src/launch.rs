@@ -79,7 +79,8 @@ pub fn launch(plan: &Plan) -> Result<(Sandbox, Channel<(), Report>)> {
     sys::process::keep_child_statuses()?;
     let (control, init_control) = Channel::pair()?;
     let (reports, init_reports) = Channel::pair()?;
-    let mirrors = (!plan.policy.view.mirrors.is_empty()).then(Channel::pair).transpose()?;
+    let mirrors =
+        (!plan.policy.view.mirrored_directories().is_empty()).then(Channel::pair).transpose()?;
     let (keeper, init_keeper) = mirrors.unzip();
     let cgroup = match plan.decider {
         Decider::Broker => None,

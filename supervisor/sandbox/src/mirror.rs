@@ -10,7 +10,7 @@ use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use agent_run_policy::view::{RETIRED, View};
 use nix::sched::{CloneFlags, setns, unshare};
@@ -87,11 +87,11 @@ impl Keeper<'_> {
             | AddWatchFlags::IN_MOVE
             | AddWatchFlags::IN_ONLYDIR;
         // A directory that the host does not have yet cannot be watched, and is mirrored one way.
-        let watch = |directory: &PathBuf| {
-            Some((inotify.add_watch(directory, events).ok()?, directory.clone()))
+        let watch = |directory: &Path| {
+            Some((inotify.add_watch(directory, events).ok()?, directory.to_owned()))
         };
         let watched: HashMap<_, _> =
-            self.view.mirrors.iter().filter_map(|mirror| watch(&mirror.directory)).collect();
+            self.view.mirrored_directories().into_keys().filter_map(watch).collect();
         // The host may have replaced one between its mounting and its watching.
         self.view.nodes.keys().for_each(|path| _ = self.sync(path));
         requests.send(&0, &[])?;

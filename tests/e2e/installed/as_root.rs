@@ -85,14 +85,15 @@ fn streams_survive_minutes_of_silence() {
 }
 
 #[test]
-fn two_thousand_opened_connections_take_under_100_mb() {
+fn two_thousand_connections_take_bounded_memory() {
     let most = rustix::process::getrlimit(rustix::process::Resource::Nofile).maximum;
     rustix::process::setrlimit(
         rustix::process::Resource::Nofile,
         rustix::process::Rlimit { current: most, maximum: most },
     )
     .unwrap();
-    for allowed in ["api.test:PORT", "GET api.test:PORT/**"] {
+    // Relayed, and then opened, with a TLS session and an HTTP parser on each side.
+    for (allowed, megabytes) in [("api.test:PORT", 40), ("GET api.test:PORT/**", 120)] {
         let (lab, _site) = site(&format!("net.allow = ['{allowed}']"));
         lab.write(
             "hold.py",
@@ -114,6 +115,6 @@ open('holding', 'w'); sys.stdin.read()
             .parse()
             .unwrap();
         println!("{allowed}: {kilobytes} KiB");
-        assert!(run.wait().unwrap().success() && kilobytes * 1024 < 100_000_000);
+        assert!(run.wait().unwrap().success() && kilobytes * 1024 < megabytes * 1_000_000);
     }
 }

@@ -75,10 +75,9 @@ pub fn is_harmless(setting: &Setting) -> bool {
 fn is_plain_url(url: &str) -> bool {
     let (scheme, rest) = url.split_once("://").unwrap_or(("file", url));
     let names_helper = url.split_once("::").is_some_and(|(helper, _)| !helper.contains(['/', '[']));
-    ["https", "http", "ssh", "git", "file"].contains(&scheme)
-        && !names_helper
-        && !rest.starts_with('-')
-        && !url.contains('\n')
-        && !leads_to_cache(url.as_bytes())
-        && !(url.starts_with("file:") && url.contains('%'))
+    let disguised = rest.starts_with('-')
+        || url.contains('\n')
+        || (url.starts_with("file:") && url.contains('%'));
+    let is_known = ["https", "http", "ssh", "git", "file"].contains(&scheme);
+    is_known && !names_helper && !disguised && !leads_to_cache(url.as_bytes())
 }

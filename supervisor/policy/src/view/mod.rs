@@ -76,20 +76,22 @@ pub enum Ground {
     Host,
 }
 
-/// Entries of a host directory that are granted one by one, while the directory is not. The
-/// sandbox keeps them in step as they are made, replaced and removed on either side.
+/// The entries of a host directory that a glob grants.
 #[derive(Clone, Debug)]
-pub struct Mirror {
-    pub directory: PathBuf,
+struct Mirror {
+    directory: PathBuf,
     name: Vec<Token>,
-    pub writable: bool,
+    writable: bool,
 }
 
 #[derive(Debug, Default)]
 pub struct View {
     /// Ancestors sort before what is beneath them, which is the order to build in.
     pub nodes: BTreeMap<PathBuf, Node>,
-    pub mirrors: Vec<Mirror>,
+    /// Entries that are granted one by one, while their directory is not, and whether each is
+    /// writable. The sandbox mirrors them as they are made, replaced and removed on either side.
+    entries: BTreeMap<PathBuf, bool>,
+    mirrors: Vec<Mirror>,
     pub cwd: PathBuf,
     /// The entries of the matcher's scratch list, outermost first.
     pub(crate) scratch: Vec<(Rule, PathGlob)>,
@@ -133,6 +135,19 @@ impl View {
         mounted || path.ancestors().any(|entry| self.mirrored(entry) == Some(true))
     }
 
+    /// The directories that have mirrored entries, and whether any of those is writable.
+    pub fn mirrored_directories(&self) -> BTreeMap<&Path, bool> {
+        let named =
+            self.entries.iter().filter_map(|(path, writable)| Some((path.parent()?, *writable)));
+        let mut directories = BTreeMap::new();
+        for (directory, writable) in
+            named.chain(self.mirrors.iter().map(|it| (it.directory.as_path(), it.writable)))
+        {
+            *directories.entry(directory).or_default() |= writable;
+        }
+        directories
+    }
+
     /// Whether `path` is a mirrored entry and, if so, whether it is writable.
     pub fn mirrored(&self, path: &Path) -> Option<bool> {
         let (directory, name) = (path.parent()?, path.file_name()?.as_bytes());
@@ -140,7 +155,8 @@ impl View {
             .mirrors
             .iter()
             .filter(|it| it.directory == directory && glob::matches(&it.name, name));
-        let writable = mirrors.map(|mirror| mirror.writable).max()?;
+        let writable =
+            mirrors.map(|mirror| mirror.writable).max().max(self.entries.get(path).copied())?;
         // A glob does not displace what is the run's own, and adds nothing to a wider grant.
         match self.nodes.get(path) {
             None | Some(Node::Directory) => Some(writable),

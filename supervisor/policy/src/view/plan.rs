@@ -157,11 +157,11 @@ impl<'a> Planner<'a> {
 
     /// Grants one file or socket, or a name that does not exist yet.
     fn add_entry(&mut self, path: &Path, kind: Kind, writable: bool) {
-        let (Some(directory), Some(name)) = (path.parent(), path.file_name()) else { return };
         self.add_host(path, kind, writable);
-        self.view.nodes.entry(directory.into()).or_insert(Node::Directory);
-        let name = name.as_bytes().iter().copied().map(Token::Byte).collect();
-        self.view.mirrors.push(Mirror { directory: directory.into(), name, writable });
+        if let Some(directory) = path.parent() {
+            self.view.nodes.entry(directory.into()).or_insert(Node::Directory);
+        }
+        *self.view.entries.entry(path.into()).or_default() |= writable;
     }
 
     fn add_matching(&mut self, mirror: Mirror) {
@@ -280,6 +280,7 @@ impl<'a> Planner<'a> {
                 (own.clone(), named(Path::new("/proc"), starting(&digit.to_string())))
             }),
         );
+        list.extend(self.view.entries.keys().map(|path| (hosts.clone(), PathGlob::exactly(path))));
         for mirror in &self.view.mirrors {
             list.push((hosts.clone(), named(&mirror.directory, mirror.name.clone())));
         }

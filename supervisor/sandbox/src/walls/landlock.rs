@@ -63,8 +63,8 @@ pub fn confine_run(view: &View) -> Result<()> {
         allow(&mut ruleset, path, access)?;
     }
     // What is mounted there later has no rule of its own.
-    for mirror in &view.mirrors {
-        allow(&mut ruleset, &mirror.directory, level(mirror.writable))?;
+    for (directory, writable) in view.mirrored_directories() {
+        allow(&mut ruleset, directory, level(writable))?;
     }
     // `/dev/stdout` reopens the file that the user redirected to, wherever that is.
     for stream in [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()] {
