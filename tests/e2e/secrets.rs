@@ -160,3 +160,11 @@ fn two_secrets_in_one_header_and_a_copy_in_another_variable_stay_hidden() {
     );
     assert!(!site.seen()[0].contains("range"));
 }
+
+#[test]
+fn a_planted_symlink_cannot_choose_the_file_that_a_secret_comes_from() {
+    let lab = Lab::new();
+    lab.works("ln -s ~/.ssh/id_ed25519 token");
+    lab.policy("secrets.TOKEN = { from = 'file:token', expose = true }");
+    lab.sh("echo $TOKEN").exits(125).says(&["symlink"]);
+}

@@ -31,7 +31,8 @@ fn root_can_drop_to_another_user() {
         lab.cli(&["--user", "nobody", "--", "true"]).exits(125).says(&["only root"]);
         return;
     }
-    lab.policy("files.cache = ['!/']");
+    lab.host("chmod 700 ../..");
+    lab.cli(&["--user", "nobody", "--", "true"]).exits(125).says(&["nobody cannot enter"]);
     lab.host("chmod 755 ../.. ..; chmod 777 .; echo x > roots; chmod 600 roots");
     assert_eq!(
         lab.cli(&[

@@ -53,7 +53,13 @@ impl Setting {
 
     pub fn compile(&self, layers: &Layers) -> Result<Policy> {
         let compile = || Policy::compile(layers, self.context.clone());
-        Ok(self.user.as_ref().map_or_else(|| Ok(compile()), |user| user.impersonate(compile))??)
+        let Some(user) = &self.user else { return Ok(compile()?) };
+        let workspace = &self.context.workspace;
+        let entered = user.impersonate(|| workspace.join(".").metadata())?;
+        entered.with_context(|| {
+            format!("{} cannot enter the workspace {}", user.name, workspace.display())
+        })?;
+        Ok(user.impersonate(compile)??)
     }
 
     /// The policy that a run would enforce, with its layers.

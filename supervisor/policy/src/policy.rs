@@ -8,14 +8,16 @@ use agent_run_matcher::{Access, Ruling};
 
 use crate::content::ContentRules;
 use crate::exec::ExecRules;
-use crate::files::grant::{Located, PathRule, WritableTrees, anchor_builtins, refuse_case_folding};
+use crate::files::grant::{
+    Located, PathRule, WritableTrees, anchor_builtins, planted_error, refuse_case_folding,
+};
 use crate::files::{self, FileRules};
 use crate::git::Repository;
 use crate::glob::PathGlob;
 use crate::net::NetRules;
 use crate::quota::{Quota, Resource};
 use crate::resolve::Resolver;
-use crate::secret::Secret;
+use crate::secret::{Provider, Secret};
 use crate::view::{Planner, View};
 use crate::{Context, Error, Expectation, Judgement, Key, Layers, Mode, OnViolation, Rule, env};
 
@@ -63,6 +65,14 @@ impl Policy {
             .iter()
             .map(|it| Secret::compile(it, &context))
             .collect::<Result<Vec<_>, _>>()?;
+        for Secret { from, origin, .. } in &secrets {
+            if let Provider::File(path) = from
+                && let found = resolver.resolve(path)
+                && let Some(link) = trees.planted(&found)
+            {
+                return Err(planted_error(link, &found.path).at(origin));
+            }
+        }
         let content = ContentRules::compile(documents)?;
         let quotas: Vec<_> = documents.iter().flat_map(|it| it.quotas.clone()).collect();
 

@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 
 use agent_run_policy::OnViolation;
-use agent_run_sandbox::{Channel, Command, Sandbox, Status};
+use agent_run_sandbox::{Channel, Command, FORWARDED, Sandbox, Status};
 use anyhow::{Result, bail};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -13,18 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::terminal::Relay;
 
-const CAUGHT: [Signal; 10] = [
-    Signal::SIGTERM,
-    Signal::SIGINT,
-    Signal::SIGHUP,
-    Signal::SIGQUIT,
-    Signal::SIGUSR1,
-    Signal::SIGUSR2,
-    Signal::SIGALRM,
-    Signal::SIGWINCH,
-    Signal::SIGTSTP,
-    Signal::SIGCONT,
-];
+const ALSO_CAUGHT: [Signal; 4] =
+    [Signal::SIGALRM, Signal::SIGWINCH, Signal::SIGTSTP, Signal::SIGCONT];
 
 /// From the other threads.
 #[derive(Serialize, Deserialize)]
@@ -42,7 +32,7 @@ pub struct Signals(SignalFd);
 impl Signals {
     /// Before any other thread starts, so that each has them blocked.
     pub fn catch() -> Result<Signals> {
-        let caught = SigSet::from_iter(CAUGHT);
+        let caught = SigSet::from_iter(FORWARDED.into_iter().chain(ALSO_CAUGHT));
         caught.thread_block()?;
         Ok(Signals(SignalFd::with_flags(&caught, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?))
     }

@@ -167,7 +167,10 @@ impl Relay {
         let Some(master) = &self.master else { return false };
         let shown = match rustix::io::read(master, &mut *chunk) {
             Err(Errno::AGAIN | Errno::INTR) => return false,
-            Ok(len @ 1..) => write_all(self.user.screen, &chunk[..len]).is_ok(),
+            // A terminal that is open only for reading shows no echo, and has not hung up.
+            Ok(len @ 1..) => {
+                matches!(write_all(self.user.screen, &chunk[..len]), Ok(()) | Err(Errno::BADF))
+            }
             _ => false,
         };
         self.master.take_if(|_| !shown);

@@ -23,6 +23,7 @@ pub use broker::internet_address;
 pub use channel::Channel;
 pub use launch::{Built, Decider, Plan, Sandbox, launch};
 pub use message::{Actor, Command, Notice, Report, Status};
+pub use reaper::FORWARDED;
 pub use walls::identity::User;
 pub use walls::landlock::{confines_unix_sockets, landlock_abi};
 

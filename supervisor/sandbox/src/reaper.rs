@@ -12,7 +12,8 @@ use crate::walls::network;
 use crate::walls::terminal::Terminal;
 use crate::{Channel, Command, Status, lock, sys};
 
-const FORWARDED: [Signal; 6] = [
+/// The signals that the command gets when `agent-run`, or its PID 1, does.
+pub const FORWARDED: [Signal; 6] = [
     Signal::SIGTERM,
     Signal::SIGINT,
     Signal::SIGHUP,

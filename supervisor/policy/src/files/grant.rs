@@ -185,6 +185,8 @@ impl WritableTrees {
 
 pub fn planted_error(link: &Link, destination: &Path) -> Error {
     let (at, destination) = (link.at.display(), destination.display());
-    Error::new(format!("this grant leads to {destination} through the symlink {at}, which an earlier run could have made"))
-        .help(format!("if you mean it, grant {destination} itself"))
+    Error::new(format!(
+        "this leads to {destination} through the symlink {at}, which an earlier run could have made"
+    ))
+    .help(format!("if you mean it, name {destination} itself"))
 }

@@ -126,7 +126,10 @@ impl Builder<'_> {
             // A device works on a read-only mount, and its mode and owner then cannot change.
             Node::Device { .. } => (clone_tree(CWD, path, READ_ONLY)?, false),
             Node::Cache { source } => {
-                DirBuilder::new().recursive(true).mode(0o700).create(source)?;
+                // A service's user often has no HOME to keep it in, and a run works as well without.
+                if DirBuilder::new().recursive(true).mode(0o700).create(source).is_err() {
+                    return self.place(path, &Node::Empty { writable: true });
+                }
                 (host_tree(&source.canonicalize()?, true)?, true)
             }
             Node::Terminals => (
