@@ -19,12 +19,14 @@ pub struct RequestPattern {
 
 impl RequestPattern {
     pub fn parse(methods: &str, target: &str) -> Result<RequestPattern, Error> {
-        let methods: Vec<_> = methods.split(',').map(str::to_ascii_uppercase).collect();
-        if methods != ["*"]
-            && !methods
+        // Two host names with a space between them must not pass for a method and a host.
+        let is_method = |word: &str| {
+            let is_common = ["get", "head", "post", "put", "patch", "delete", "options"]
                 .iter()
-                .all(|it| !it.is_empty() && it.bytes().all(|byte| byte.is_ascii_alphabetic()))
-        {
+                .any(|it| it.eq_ignore_ascii_case(word));
+            is_common || (!word.is_empty() && word.bytes().all(|byte| byte.is_ascii_uppercase()))
+        };
+        if methods != "*" && !methods.split(',').all(is_method) {
             return Err(Error::new("expected a method, then a host and path")
                 .help("for example: \"GET api.example.com/v1/**\""));
         }
@@ -37,7 +39,8 @@ impl RequestPattern {
             .decode_utf8_lossy()
             .into_owned();
         Ok(RequestPattern {
-            methods: Some(methods).filter(|it| it != &["*"]),
+            methods: (methods != "*")
+                .then(|| methods.split(',').map(str::to_ascii_uppercase).collect()),
             destination: Pattern::parse(destination)?,
             path: UrlGlob::parse(&path)?,
             folded: UrlGlob::parse(&path.to_ascii_lowercase())?,
