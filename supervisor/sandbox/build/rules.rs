@@ -183,9 +183,10 @@ pub fn by_number() -> Vec<Rule> {
         (Allow, "sched_getscheduler sched_setscheduler sched_getattr sched_setattr getcpu"),
         (Allow, "sched_get_priority_max sched_get_priority_min sched_rr_get_interval getpriority"),
         (Allow, "setpriority ioprio_get ioprio_set getrlimit setrlimit prlimit64 getrusage"),
-        // Identity, which cannot change without a capability either.
-        (Allow, "getuid geteuid getresuid getgid getegid getresgid getgroups capget capset setuid"),
-        (Allow, "setreuid setresuid setfsuid setgid setregid setresgid setfsgid setgroups"),
+        // Identity, which cannot change without a capability either. The broker only corrects an error.
+        (Allow, "getuid geteuid getresuid getgid getegid getresgid getgroups capget capset"),
+        (Allow, "setfsuid setfsgid setgroups"),
+        (Notify, "setuid setreuid setresuid setgid setregid setresgid"),
         (Allow, "uname sysinfo getrandom"),
         // Sockets and IPC, which the network and IPC namespaces contain.
         (Allow, "listen accept accept4 shutdown getsockname getpeername getsockopt setsockopt"),

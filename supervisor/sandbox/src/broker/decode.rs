@@ -3,6 +3,7 @@
 use libc::*;
 use rustix::fs::{Mode, OFlags, RenameFlags};
 use rustix::io::{Errno, Result};
+use rustix::process::{getgid, getuid};
 
 use super::Reply;
 use super::caller::Caller;
@@ -98,8 +99,20 @@ pub fn dispatch(caller: &Caller) -> Result<Reply> {
             Err(Errno::PERM)
         }
         SYS_prlimit64 => Ok(Reply::Proceed),
+        SYS_setuid => stay(getuid().as_raw(), &args[..1]),
+        SYS_setreuid => stay(getuid().as_raw(), &args[..2]),
+        SYS_setresuid => stay(getuid().as_raw(), &args[..3]),
+        SYS_setgid => stay(getgid().as_raw(), &args[..1]),
+        SYS_setregid => stay(getgid().as_raw(), &args[..2]),
+        SYS_setresgid => stay(getgid().as_raw(), &args[..3]),
         SYS_socket => caller.datagram_socket(),
         SYS_socketpair => caller.datagram_pair(int(1), args[3]),
         _ => Err(Errno::NOSYS),
     }
+}
+
+/// The kernel calls an id that the run cannot name invalid. Programs expect it to be forbidden.
+fn stay(own: u32, wanted: &[u64]) -> Result<Reply> {
+    let unchanged = wanted.iter().all(|id| [own, u32::MAX].contains(&(*id as u32)));
+    if unchanged { Ok(Reply::Proceed) } else { Err(Errno::PERM) }
 }
