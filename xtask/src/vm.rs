@@ -12,7 +12,7 @@ use crate::{bundle, initramfs};
 
 const DIRECTORY: &str = "target/vm";
 const VERDICT: &str = "agent-run-vm: exit ";
-const MINUTES: u32 = 20;
+const MINUTES: u32 = 30;
 
 #[derive(clap::Args)]
 pub struct Options {
