@@ -35,6 +35,7 @@ impl Session {
         raw: &[u8],
     ) -> Result<(Request<Body>, Admitted), Refusal> {
         let (mut head, body) = request.into_parts();
+        let body = body::from_agent(body);
         let connection = &self.connection;
         let gateway = &connection.gateway;
         // With no query, which is where tokens go.
@@ -72,7 +73,7 @@ impl Session {
             head.headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
         }
         let size = body.size_hint().lower();
-        let body = body::sift(&mut head.headers, body::from_agent(body), sieve).await;
+        let body = body::sift(&mut head.headers, body, sieve).await;
         let mut body = body.ok_or_else(|| {
             refuse(Judgement::wall("its content encoding cannot be looked into"))
         })??;
