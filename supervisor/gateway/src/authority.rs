@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
+use agent_run_policy::net::Host;
 use anyhow::Result;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -31,7 +32,7 @@ pub struct Authority {
     trusted: Vec<CertificateDer<'static>>,
     /// Verifies servers against the host's store.
     pub client: ClientConfig,
-    servers: Mutex<HashMap<String, ServerConfig>>,
+    servers: Mutex<HashMap<Host, ServerConfig>>,
 }
 
 impl Authority {
@@ -61,16 +62,16 @@ impl Authority {
     }
 
     /// What to answer the agent with as `host`, speaking `protocol` if it asked for one.
-    pub fn impersonate(&self, host: &str, protocol: Option<&[u8]>) -> Result<Arc<ServerConfig>> {
+    pub fn impersonate(&self, host: &Host, protocol: Option<&[u8]>) -> Result<Arc<ServerConfig>> {
         let mut servers = lock(&self.servers);
         if servers.len() == MAX_REMEMBERED {
             servers.clear();
         }
         if !servers.contains_key(host) {
-            let names = if ["127.0.0.1", "::1"].contains(&host) {
-                &["localhost", "127.0.0.1", "::1"][..]
-            } else {
-                &[host]
+            let name = host.to_string();
+            let names = match host.is_localhost_address() {
+                true => &["localhost", "127.0.0.1", "::1"][..],
+                false => &[name.as_str()],
             };
             let (key, mut params) = (KeyPair::generate()?, parameters(names, "agent-run gateway")?);
             params.use_authority_key_identifier_extension = true;
@@ -80,7 +81,7 @@ impl Authority {
                 .with_safe_default_protocol_versions()?
                 .with_no_client_auth()
                 .with_single_cert(chain, PrivateKeyDer::Pkcs8(key.serialize_der().into()))?;
-            servers.insert(host.into(), config);
+            servers.insert(host.clone(), config);
         }
         let mut config = servers[host].clone();
         config.alpn_protocols.extend(protocol.map(Vec::from));

@@ -59,7 +59,7 @@ impl Connection {
             || (watched && [80, 443].contains(&destination.port))
         {
             Opening::Always
-        } else if watched || policy.secrets.iter().any(|it| it.goes_to(&destination)) {
+        } else if watched || gateway.secrets.any_goes_to(&destination) {
             Opening::IfHttp
         } else {
             Opening::No

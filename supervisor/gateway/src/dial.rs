@@ -65,7 +65,7 @@ impl Gateway {
             // Audit mode opens the internet, and not the networks that trust this machine.
             Host::Address(ip) if !judgement.allowed && !is_public(*ip) => return firmly(judgement),
             // A server on the host's `localhost` may listen on either, and a client may ask for either.
-            Host::Address(ip) if *ip == Ipv4Addr::LOCALHOST || *ip == Ipv6Addr::LOCALHOST => {
+            host if host.is_localhost_address() => {
                 let both = [
                     SocketAddr::from((Ipv4Addr::LOCALHOST, port)),
                     (Ipv6Addr::LOCALHOST, port).into(),

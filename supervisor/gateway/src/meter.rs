@@ -67,13 +67,17 @@ impl Meters {
     }
 
     pub fn count(&self, resource: Resource) -> bool {
-        self.0.iter().any(|meter| meter.resource == resource)
+        self.of(resource).next().is_some()
+    }
+
+    fn of(&self, resource: Resource) -> impl Iterator<Item = &Meter> {
+        self.0.iter().filter(move |meter| meter.resource == resource)
     }
 
     /// Uses `amount`, unless that would pass a quota.
     pub fn take(&self, resource: Resource, amount: u64) -> Result<(), Exceeded> {
         // What one refuses must not be charged to another.
-        if self.0.len() > 1 {
+        if self.of(resource).count() > 1 {
             self.admit(resource, amount)?;
         }
         self.check(resource, amount, true)
@@ -85,25 +89,22 @@ impl Meters {
     }
 
     fn check(&self, resource: Resource, amount: u64, take: bool) -> Result<(), Exceeded> {
-        self.0.iter().filter(|meter| meter.resource == resource && amount > 0).try_for_each(
-            |meter| {
-                let mut total = lock(&meter.total);
-                let Some((ledger, window)) = meter.ledger.as_ref().zip(meter.window) else {
-                    meter.room(total.saturating_add(amount), None)?;
-                    *total += if take { amount } else { 0 };
-                    return Ok(());
-                };
-                let counted =
-                    ledger.lock().and_then(|()| meter.slide(ledger, window, amount, take));
-                _ = ledger.unlock();
-                counted.unwrap_or_else(|error| {
-                    Err(Exceeded {
-                        judgement: Judgement::wall(&format!("its rate cannot be counted: {error}")),
-                        retry_after: None,
-                    })
+        self.of(resource).filter(|_| amount > 0).try_for_each(|meter| {
+            let mut total = lock(&meter.total);
+            let Some((ledger, window)) = meter.ledger.as_ref().zip(meter.window) else {
+                meter.room(total.saturating_add(amount), None)?;
+                *total += if take { amount } else { 0 };
+                return Ok(());
+            };
+            let counted = ledger.lock().and_then(|()| meter.slide(ledger, window, amount, take));
+            _ = ledger.unlock();
+            counted.unwrap_or_else(|error| {
+                Err(Exceeded {
+                    judgement: Judgement::wall(&format!("its rate cannot be counted: {error}")),
+                    retry_after: None,
                 })
-            },
-        )
+            })
+        })
     }
 }
 

@@ -53,6 +53,8 @@ struct Value {
     read: Instant,
     refused: bool,
     swaps: Vec<Swap>,
+    /// How many swaps there have ever been.
+    revision: u64,
 }
 
 impl Secrets {
@@ -64,6 +66,7 @@ impl Secrets {
                 read: Instant::now(),
                 refused: false,
                 swaps: Vec::new(),
+                revision: 0,
             };
             value.set(text, &placeholder);
             Ok(Held {
@@ -111,6 +114,15 @@ impl Secrets {
         self.held.iter().filter(|it| it.secret.goes_to(destination))
     }
 
+    pub(crate) fn any_goes_to(&self, destination: &Destination) -> bool {
+        self.bound_for(destination).next().is_some()
+    }
+
+    /// Grows whenever there is a new swap for `destination`.
+    pub(crate) fn revision(&self, destination: &Destination) -> u64 {
+        self.bound_for(destination).map(|it| lock(&it.value).revision).sum()
+    }
+
     /// What to take out of an answer from `destination`.
     pub(crate) fn swaps(&self, destination: &Destination) -> Vec<Swap> {
         self.bound_for(destination).flat_map(|it| lock(&it.value).swaps.clone()).collect()
@@ -128,7 +140,7 @@ impl Secrets {
         headers: &mut HeaderMap,
         confidential: bool,
     ) -> Result<(), Judgement> {
-        if self.bound_for(destination).next().is_some() {
+        if self.any_goes_to(destination) {
             // Two halves of an echo would each get past.
             headers.remove(RANGE);
         }
@@ -207,6 +219,7 @@ impl Value {
         let known = self.swaps.iter().any(|it| it.real == swap.real);
         if !known && self.swaps.len() < MAX_SWAPS {
             self.swaps.push(swap);
+            self.revision += 1;
             return true;
         }
         known

@@ -46,6 +46,8 @@ pub struct Sieve {
     target: String,
     outbound: bool,
     pub swaps: Vec<Swap>,
+    /// Of the secrets, just before `swaps` was copied from them.
+    revision: u64,
     unswapped: Vec<u8>,
     scan: Option<Scan>,
     unsettled: Vec<u8>,
@@ -63,6 +65,7 @@ impl Sieve {
             connection: connection.clone(),
             target: target.into(),
             outbound,
+            revision: gateway.secrets.revision(destination),
             swaps: if outbound { Vec::new() } else { gateway.secrets.swaps(destination) },
             unswapped: Vec::new(),
             scan: content.map(|it| it.scan()),
@@ -79,7 +82,11 @@ impl Sieve {
     pub fn pass(&mut self, piece: &[u8], last: bool) -> Result<Vec<u8>, Judgement> {
         if !self.swaps.is_empty() {
             // A long stream can outlast the value that it began with.
-            self.swaps = self.connection.gateway.secrets.swaps(&self.connection.destination);
+            let Connection { gateway, destination, .. } = &*self.connection;
+            let revision = gateway.secrets.revision(destination);
+            if revision != self.revision {
+                (self.revision, self.swaps) = (revision, gateway.secrets.swaps(destination));
+            }
         }
         self.unswapped.extend(piece);
         // How much is held back must not depend on the secret, or the agent could guess it by that. No

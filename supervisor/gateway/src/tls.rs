@@ -30,13 +30,13 @@ impl Connection {
         mut offered: Vec<Vec<u8>>,
     ) -> io::Result<(Box<dyn Stream>, Upstream)> {
         let authority = self.gateway.authority.as_ref().ok_or(io::ErrorKind::Unsupported)?;
-        let host = self.destination.host.to_string();
-        let name = if ["127.0.0.1", "::1"].contains(&host.as_str()) { "localhost" } else { &host };
+        let host = &self.destination.host;
+        let name = if host.is_localhost_address() { "localhost".into() } else { host.to_string() };
         offered.retain(|it| it == HTTP_1 || it == HTTP_2);
         let mut config = authority.client.clone();
         config.alpn_protocols.clone_from(&offered);
         let connecting = TlsConnector::from(Arc::new(config))
-            .connect(ServerName::try_from(name.to_owned()).map_err(io::Error::other)?, upstream);
+            .connect(ServerName::try_from(name).map_err(io::Error::other)?, upstream);
         let upstream =
             timeout(GIVE_UP, connecting).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
 
@@ -44,7 +44,7 @@ impl Connection {
             Ok(session) => session.get_ref().1.alpn_protocol().map(Vec::from),
             Err(_) => offered.pop(),
         };
-        let config = authority.impersonate(&host, protocol.as_deref()).map_err(io::Error::other)?;
+        let config = authority.impersonate(host, protocol.as_deref()).map_err(io::Error::other)?;
         let agent = timeout(GIVE_UP, TlsAcceptor::from(config).accept(agent)).await??;
         let stream = upstream.map(|session| Box::new(session) as Box<dyn Stream>);
         Ok((

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use hyper::{Request, Response, client, server};
+use hyper::{Request, Response, StatusCode, client, server};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::task::JoinHandle;
 use tokio_util::io::InspectReader;
@@ -175,10 +175,10 @@ impl Session {
             }
             Sender::Two(sender) => sender.clone().send_request(request).await,
             Sender::Broken(why) => {
-                return Err(Refusal::bad_gateway(format!(
-                    "TLS with {} failed: {why}",
-                    self.connection.destination
-                )));
+                return Err(Refusal::new(
+                    StatusCode::BAD_GATEWAY,
+                    format!("TLS with {} failed: {why}", self.connection.destination),
+                ));
             }
         };
         sent.map_err(|error| {

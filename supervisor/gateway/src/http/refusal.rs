@@ -23,20 +23,8 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    pub fn bad_request(why: &str) -> Refusal {
-        Refusal::Answer(Answer {
-            status: StatusCode::BAD_REQUEST,
-            lines: vec![why.into()],
-            retry_after: None,
-        })
-    }
-
-    pub fn bad_gateway(why: String) -> Refusal {
-        Refusal::Answer(Answer {
-            status: StatusCode::BAD_GATEWAY,
-            lines: vec![why],
-            retry_after: None,
-        })
+    pub fn new(status: StatusCode, why: impl Into<String>) -> Refusal {
+        Refusal::Answer(Answer { status, lines: vec![why.into()], retry_after: None })
     }
 
     pub fn into_response(self) -> Result<Response<Body>, Error> {

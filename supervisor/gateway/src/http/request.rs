@@ -7,7 +7,7 @@ use hyper::body::{Body as _, Incoming};
 use hyper::header::{self, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::http::uri::Authority;
-use hyper::{Method, Request, Uri, Version};
+use hyper::{Method, Request, StatusCode, Uri, Version};
 
 use super::Session;
 use super::body::{self, Body};
@@ -46,7 +46,7 @@ impl Session {
         };
         if let Some(why) = ambiguity(&head, raw) {
             refuse(Judgement::wall(why));
-            return Err(Refusal::bad_request(why));
+            return Err(Refusal::new(StatusCode::BAD_REQUEST, why));
         }
         if let Some(why) = self.misdirection(&head) {
             return Err(refuse(Judgement::wall(&why)));
@@ -69,7 +69,7 @@ impl Session {
             body::sift_escaped(head.uri.to_string().as_bytes(), &mut sieve)?;
             body::sift_headers(&mut head.headers, &mut sieve)?;
         }
-        if sieve.looks() || !gateway.secrets.swaps(&connection.destination).is_empty() {
+        if sieve.looks() || gateway.secrets.any_goes_to(&connection.destination) {
             head.headers.remove(header::SEC_WEBSOCKET_EXTENSIONS);
         }
         let size = body.size_hint().lower();

@@ -37,13 +37,17 @@ impl Session {
         let body =
             body::sift(&mut head.headers, body.map_err(Error::from).boxed_unsync(), sieve).await;
         let body = body.ok_or_else(|| {
-            Refusal::bad_gateway("the answer's content encoding cannot be looked into".into())
+            Refusal::new(
+                StatusCode::BAD_GATEWAY,
+                "the answer's content encoding cannot be looked into",
+            )
         })??;
 
         if head.status == StatusCode::SWITCHING_PROTOCOLS {
             if !websocket {
-                return Err(Refusal::bad_gateway(
-                    "the server switched to another protocol unasked".into(),
+                return Err(Refusal::new(
+                    StatusCode::BAD_GATEWAY,
+                    "the server switched to another protocol unasked",
                 ));
             }
             *lock(&self.websocket) = Some(tokio::spawn(async move {

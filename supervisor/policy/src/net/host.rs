@@ -1,7 +1,7 @@
 //! Host names and addresses, each in one spelling.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
 use crate::Error;
@@ -58,6 +58,13 @@ pub enum Host {
     Name(HostName),
     /// Never an IPv4-mapped address.
     Address(IpAddr),
+}
+
+impl Host {
+    /// Whether it is one of the two addresses that `localhost` stands for.
+    pub fn is_localhost_address(&self) -> bool {
+        matches!(self, Host::Address(ip) if *ip == Ipv4Addr::LOCALHOST || *ip == Ipv6Addr::LOCALHOST)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
