@@ -1,7 +1,6 @@
 //! One connection that has been allowed and dialled: how much of it has to be looked into.
 
-use std::io::{self, Cursor};
-use std::os::fd::{AsFd, OwnedFd};
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,13 +8,15 @@ use agent_run_policy::net::{Client, Destination, Host};
 use agent_run_policy::quota::Resource;
 use agent_run_policy::{Action, Judgement};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::http::Upstream;
 use crate::meter::Exceeded;
+use crate::relay::carry;
+use crate::shared::Shared;
 use crate::sniff::{FirstLine, Speech, sniff};
-use crate::{Gateway, Route, Witness, relay};
+use crate::{Gateway, Route, Witness};
 
 /// How long a request gets to leave once the run has ended.
 const LAST_REQUEST: Duration = Duration::from_millis(250);
@@ -81,6 +82,8 @@ impl Connection {
         mut upstream: TcpStream,
         run_ended: impl Future<Output = ()>,
     ) -> io::Result<()> {
+        // Now, while the agent has yet to send anything.
+        _ = (agent.set_nodelay(true), upstream.set_nodelay(true));
         // The host's own services have no name to be held to.
         let named = !matches!(self.destination.host, Host::Address(ip) if ip.is_loopback());
         let (speech, first) = if named || self.opening > Opening::No {
@@ -130,7 +133,7 @@ impl Connection {
             return agent.set_zero_linger();
         }
         upstream.write_all(&first).await?;
-        relay(agent, upstream, admit, run_ended).await;
+        carry(agent, upstream, admit, run_ended).await;
         Ok(())
     }
 
@@ -142,12 +145,14 @@ impl Connection {
         upstream: TcpStream,
         run_ended: impl Future<Output = ()>,
     ) -> io::Result<()> {
-        _ = (agent.set_nodelay(true), upstream.set_nodelay(true));
-        let on_loopback = !self.proxied && upstream.peer_addr()?.ip().to_canonical().is_loopback();
-        let abandoned = abandonment(agent.as_fd().try_clone_to_owned()?);
-        let (reader, writer) = agent.into_split();
-        let agent: Box<dyn Stream> =
-            Box::new(tokio::io::join(Cursor::new(first).chain(reader), writer));
+        // Only a secret cares who can listen in.
+        let on_loopback = self.gateway.secrets.any_goes_to(&self.destination)
+            && !self.proxied
+            && upstream.peer_addr()?.ip().to_canonical().is_loopback();
+        let agent = Shared::new(agent);
+        agent.unread(first);
+        let abandoned = abandonment(agent.clone());
+        let agent: Box<dyn Stream> = Box::new(agent);
         let is_silent_tls =
             matches!(&speech, Speech::Tls { protocols, .. } if protocols.is_empty());
         let forward = async {
@@ -218,11 +223,14 @@ impl Connection {
 }
 
 /// Ends some time after the agent has hung up. Nothing reads from it while an answer is awaited.
-async fn abandonment(agent: OwnedFd) {
+async fn abandonment(agent: Shared<TcpStream>) {
     let mut looks = 0;
     while looks < 3 {
         tokio::time::sleep(LOOK_EVERY).await;
-        looks += poll(&mut [PollFd::new(&agent, PollFlags::RDHUP)], Some(&Timespec::default()))
+        looks += agent
+            .inspect(|it| {
+                poll(&mut [PollFd::new(it, PollFlags::RDHUP)], Some(&Timespec::default()))
+            })
             .unwrap_or(0);
     }
 }

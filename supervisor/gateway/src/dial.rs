@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use agent_run_policy::Judgement;
 use agent_run_policy::net::{Client, Destination, Host, is_public};
-use rustix::net::sockopt;
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -105,8 +106,8 @@ impl Gateway {
     /// `route` is to `destination`, and does not block.
     pub async fn dial(&self, destination: &Destination, route: &Route) -> io::Result<TcpStream> {
         let stream = match route.proxied {
-            true => timeout(GIVE_UP, self.proxy.tunnel(destination)).await?,
-            false => first_to_answer(route.addresses.clone()).await,
+            true => Box::pin(timeout(GIVE_UP, self.proxy.tunnel(destination))).await?,
+            false => first_to_answer(&route.addresses).await,
         }?;
         sockopt::set_socket_keepalive(&stream, true)?;
         sockopt::set_tcp_keepidle(&stream, PROBE_AFTER)?;
@@ -114,11 +115,17 @@ impl Gateway {
     }
 }
 
-async fn first_to_answer(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
-    let (mut addresses, mut attempts) = (addresses.into_iter(), JoinSet::new());
+async fn first_to_answer(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
+    let (mut addresses, mut attempts) = (addresses.iter(), JoinSet::new());
     let mut first_error = None;
     loop {
-        let next = addresses.next().map(|address| attempts.spawn(TcpStream::connect(address)));
+        let next = addresses.next();
+        match next.map(begin) {
+            // This machine answers within the call, and then no task or timer is needed.
+            Some(Ok(stream)) if stream.peer_addr().is_ok() => return Ok(stream),
+            Some(begun) => _ = attempts.spawn(async { established(begun?).await }),
+            None => {}
+        }
         match timeout(if next.is_some() { HEAD_START } else { GIVE_UP }, attempts.join_next()).await
         {
             Ok(Some(Ok(Ok(stream)))) => return Ok(stream),
@@ -128,4 +135,19 @@ async fn first_to_answer(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
             Err(_) => {}
         }
     }
+}
+
+fn begin(address: &SocketAddr) -> io::Result<TcpStream> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = net::socket_with(family, SocketType::STREAM, flags, None)?;
+    match net::connect(&socket, address) {
+        Ok(()) | Err(Errno::INPROGRESS) => TcpStream::from_std(socket.into()),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+async fn established(stream: TcpStream) -> io::Result<TcpStream> {
+    stream.writable().await?;
+    stream.take_error()?.map_or(Ok(stream), Err)
 }

@@ -17,6 +17,7 @@ mod meter;
 mod proxy;
 mod relay;
 mod secrets;
+mod shared;
 mod sieve;
 mod sniff;
 mod stand_in;

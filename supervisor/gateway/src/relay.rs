@@ -1,22 +1,36 @@
 //! Carrying a connection's bytes, unbuffered, in both directions.
 
+use std::future::poll_fn;
 use std::io;
+use std::pin::Pin;
+use std::task::{Poll, ready};
 
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio_util::io::poll_read_buf;
 
 const CHUNK: usize = 256 << 10;
 
 /// Relays until both sides are done, or until `run_ended` and all that the agent sent has left.
 /// `admit` sees each piece that the agent sends, and cuts the connection by refusing one.
 pub async fn relay(
+    agent: TcpStream,
+    upstream: TcpStream,
+    admit: impl FnMut(&[u8]) -> bool,
+    run_ended: impl Future<Output = ()>,
+) {
+    _ = (agent.set_nodelay(true), upstream.set_nodelay(true));
+    carry(agent, upstream, admit, run_ended).await;
+}
+
+/// [`relay`], for streams that already send without delay.
+pub(crate) async fn carry(
     mut agent: TcpStream,
     mut upstream: TcpStream,
     admit: impl FnMut(&[u8]) -> bool,
     run_ended: impl Future<Output = ()>,
 ) {
-    _ = (agent.set_nodelay(true), upstream.set_nodelay(true));
     let ((from_agent, to_agent), (from_upstream, to_upstream)) = (agent.split(), upstream.split());
     let inbound = async {
         tokio::select! {
@@ -34,20 +48,28 @@ pub async fn relay(
 ///
 /// That `to` has stopped listening is no error: what it sent before must still be delivered.
 async fn copy(
-    from: ReadHalf<'_>,
+    mut from: ReadHalf<'_>,
     mut to: WriteHalf<'_>,
     mut admit: impl FnMut(&[u8]) -> bool,
 ) -> io::Result<()> {
     loop {
-        from.readable().await?;
-        let mut chunk = Vec::with_capacity(CHUNK);
-        match from.try_read_buf(&mut chunk) {
-            Ok(0) => return to.shutdown().await.or(Ok(())),
-            Ok(_) if !admit(&chunk) => return Err(io::ErrorKind::PermissionDenied.into()),
-            Ok(_) if to.write_all(&chunk).await.is_err() => return Ok(()),
-            Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
-            // A busy connection is always readable, and the others must have their turn.
-            _ => tokio::task::consume_budget().await,
+        // Unlike `try_read`, this takes a short read to mean that the socket is empty, which saves a
+        // call, and it gives the other connections their turn.
+        let reading = poll_fn(|context| {
+            ready!(from.as_ref().poll_read_ready(context))?;
+            let mut chunk = Vec::with_capacity(CHUNK);
+            ready!(poll_read_buf(Pin::new(&mut from), context, &mut chunk))?;
+            Poll::Ready(io::Result::Ok(chunk))
+        });
+        let chunk = reading.await?;
+        if chunk.is_empty() {
+            return to.shutdown().await.or(Ok(()));
+        }
+        if !admit(&chunk) {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+        if to.write_all(&chunk).await.is_err() {
+            return Ok(());
         }
     }
 }

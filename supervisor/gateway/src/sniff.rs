@@ -39,10 +39,13 @@ pub async fn sniff(agent: &mut TcpStream, upstream: &TcpStream) -> io::Result<(S
     };
     let is_tls = opening.first() == Some(&HANDSHAKE);
     let deadline = Instant::now() + if is_tls { GIVE_UP } else { HESITATION };
-    let (mut acceptor, mut parsed) = (Acceptor::default(), 0);
+    let (mut acceptor, mut parsed) = (None, 0);
     loop {
-        let known =
-            if is_tls { hello(&mut acceptor, &opening[parsed..]) } else { request_line(&opening) };
+        let known = if is_tls {
+            hello(acceptor.get_or_insert_with(Box::<Acceptor>::default), &opening[parsed..])
+        } else {
+            request_line(&opening)
+        };
         parsed = opening.len();
         if let Some(speech) = known {
             // A copy, since it is kept as long as the connection.

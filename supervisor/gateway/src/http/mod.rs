@@ -2,6 +2,7 @@
 //! never sees framing of the agent's choosing.
 
 mod body;
+mod one;
 mod refusal;
 mod request;
 mod response;
@@ -9,23 +10,37 @@ mod websocket;
 
 use std::io;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::{Request, Response, StatusCode, client, server};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::task::JoinHandle;
-use tokio_util::io::InspectReader;
 
 use crate::connection::Stream;
+use crate::shared::Shared;
 use crate::{Connection, lock};
 use body::{Body, Error};
+use one::Line;
 use refusal::{Answer, Refusal};
 
+/// Awaits `serving`. A server that has hung up is passed on as one, and the client then connects
+/// again. As a generic function, the compiler cannot show this to be `Send`.
+macro_rules! until_closed {
+    ($serving:expr, $driver:expr) => {
+        tokio::select! {
+            biased;
+            served = $serving => served,
+            Some(_) = async { Some($driver.as_mut()?.await) } => {
+                $serving.graceful_shutdown();
+                $serving.await
+            }
+        }
+    };
+}
+use until_closed;
+
 const MAX_HEAD: usize = 64 << 10;
-/// How long a connection may sit between requests, or within a request's head.
-const IDLE: Duration = Duration::from_secs(300);
 const MAX_STREAMS: u32 = 128;
 
 pub struct Upstream {
@@ -48,7 +63,7 @@ struct Session {
     connection: Arc<Connection>,
     sender: Sender,
     confidential: bool,
-    /// The bytes of the request that is arriving. The parser drops a header that makes it ambiguous.
+    /// The bytes of the HTTP/1 head that is arriving. The parser drops a header that makes it ambiguous.
     arriving: Mutex<Option<Vec<u8>>>,
     /// What the connection has turned into.
     websocket: Mutex<Option<JoinHandle<io::Result<()>>>>,
@@ -61,79 +76,49 @@ impl Connection {
         upstream: Upstream,
     ) -> io::Result<()> {
         let Upstream { stream, multiplexed, confidential } = upstream;
-        let (sender, closed) = match stream {
-            Ok(stream) if multiplexed => {
+        let stream = stream.map_err(|error| error.to_string());
+        if multiplexed {
+            return Box::pin(self.forward_multiplexed(agent, stream, confidential)).await;
+        }
+        let (agent, server) = (Shared::new(agent), stream.map(|it| Shared::new(it).closing_last()));
+        Line { connection: self, agent, server, confidential }.forward().await
+    }
+
+    async fn forward_multiplexed(
+        self: Arc<Self>,
+        agent: Box<dyn Stream>,
+        server: Result<Box<dyn Stream>, String>,
+        confidential: bool,
+    ) -> io::Result<()> {
+        let (sender, mut driver) = match server {
+            Ok(server) => {
                 let builder = client::conn::http2::Builder::new(TokioExecutor::new());
-                let (sender, driver) = Box::pin(builder.handshake(TokioIo::new(stream)))
+                let (sender, driver) = Box::pin(builder.handshake(TokioIo::new(server)))
                     .await
                     .map_err(io::Error::other)?;
                 (Sender::Two(sender), Some(tokio::spawn(driver)))
             }
-            Ok(stream) => {
-                let mut builder = client::conn::http1::Builder::new();
-                let (sender, driver) = builder
-                    .preserve_header_case(true)
-                    .writev(true)
-                    .handshake(TokioIo::new(stream))
-                    .await
-                    .map_err(io::Error::other)?;
-                (Sender::One(sender.into()), Some(tokio::spawn(driver.with_upgrades())))
-            }
-            Err(error) => (Sender::Broken(error.to_string()), None),
+            Err(why) => (Sender::Broken(why), None),
         };
-        // A server that has hung up is passed on as one, and the client then connects again.
-        let upstream_closed = async { Some(closed?.await) };
-        let arriving = Mutex::new((!multiplexed).then(Vec::new));
-        let session = Arc::new(Session {
-            connection: self,
-            sender,
-            confidential,
-            arriving,
-            websocket: Mutex::default(),
-        });
-        let (tap, (reader, writer)) = (session.clone(), tokio::io::split(agent));
-        let agent = TokioIo::new(tokio::io::join(
-            InspectReader::new(reader, move |bytes| tap.overhear(bytes)),
-            writer,
-        ));
-        let service =
-            hyper::service::service_fn(|request| Box::pin(session.clone().exchange(request)));
-
-        macro_rules! serve {
-            ($serving:expr) => {{
-                let mut serving = Box::pin($serving);
-                tokio::select! {
-                    biased;
-                    served = &mut serving => served,
-                    Some(_) = upstream_closed => {
-                        serving.as_mut().graceful_shutdown();
-                        serving.await
-                    }
-                }
-            }};
-        }
-        let served = if multiplexed {
-            let mut builder = server::conn::http2::Builder::new(TokioExecutor::new());
-            builder
+        let session = Session::new(self, sender, confidential);
+        let service = hyper::service::service_fn(|it| Box::pin(session.clone().exchange(it)));
+        let mut serving = Box::pin(
+            server::conn::http2::Builder::new(TokioExecutor::new())
                 .max_concurrent_streams(MAX_STREAMS)
                 .max_header_list_size(MAX_HEAD as u32)
-                .auto_date_header(false);
-            serve!(builder.serve_connection(agent, service))
-        } else {
-            let mut builder = server::conn::http1::Builder::new();
-            builder.timer(TokioTimer::new()).header_read_timeout(IDLE).max_header_size(MAX_HEAD);
-            builder.half_close(true).preserve_header_case(true).auto_date_header(false);
-            serve!(builder.serve_connection(agent, service).with_upgrades())
-        };
-        let websocket = lock(&session.websocket).take();
-        match websocket {
-            Some(relaying) => relaying.await?,
-            None => served.map_err(io::Error::other),
-        }
+                .auto_date_header(false)
+                .serve_connection(TokioIo::new(agent), service),
+        );
+        until_closed!(serving.as_mut(), driver).map_err(io::Error::other)
     }
 }
 
 impl Session {
+    fn new(connection: Arc<Connection>, sender: Sender, confidential: bool) -> Arc<Session> {
+        let (arriving, websocket) = (Mutex::new(Some(Vec::new())), Mutex::default());
+        Arc::new(Session { connection, sender, confidential, arriving, websocket })
+    }
+
     fn overhear(&self, bytes: &[u8]) {
         if let Some(head) = lock(&self.arriving).as_mut() {
             head.extend(&bytes[..bytes.len().min(MAX_HEAD - head.len())]);
