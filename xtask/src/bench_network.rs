@@ -10,6 +10,59 @@ use crate::bench::{Bench, interleave};
 const REQUESTS: u32 = 2000;
 const GIB: usize = 1 << 30;
 
+/// Is a TLS server, starts a run that holds connections to it, and writes down the supervisor's peak.
+const HOLD: &str = r#"
+import os, resource, socket, ssl, subprocess, sys
+COUNT, (side, state, place) = 2000, sys.argv[1:4]
+resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+def frame(kind, flags, stream, payload=b''):
+    return len(payload).to_bytes(3, 'big') + bytes([kind, flags, 0, 0, 0, stream]) + payload
+settings = frame(4, 0, 0)
+request, answer = b'GET /held HTTP/1.1\r\nHost: held.test\r\n\r\n', b'HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\ndone'
+if state == 'h2':
+    request = b'PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n' + settings + frame(1, 5, 1, b'\x82\x87\x04\x05/held\x01\x09held.test')
+    answer = settings + frame(4, 1, 0) + frame(1, 4, 1, b'\x88') + frame(0, 1, 1, b'done')
+else:
+    answer %= 5 if state == 'streaming' else 4
+context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER) if side == 'server' else ssl._create_unverified_context()
+context.set_ecdh_curve('prime256v1')
+context.set_alpn_protocols(['h2' if state == 'h2' else 'http/1.1'])
+def secure(plain, **how):
+    plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    plain.settimeout(30)
+    return context.wrap_socket(plain, **how)
+def expect(stream, *marks):
+    seen = b''
+    while not any(mark in seen for mark in marks):
+        seen += stream.recv(4096) or sys.exit('a connection was closed')
+
+if side == 'client':
+    held = [secure(socket.create_connection(('held.test', place)), server_hostname='held.test') for _ in range(COUNT)]
+    for stream in held:
+        stream.sendall(request)
+        expect(stream, b'done')
+    print(flush=True)
+    sys.exit(sys.stdin.read() or None)
+
+context.load_cert_chain('held.pem', 'held.key')
+listener = socket.create_server(('127.0.0.1', 0))
+listener.settimeout(30)
+port = str(listener.getsockname()[1])
+entry = f'held.test:{port}' if state == 'relayed' else f'GET held.test:{port}/**'
+with open('../held.toml', 'w') as policy:
+    policy.write(f"version = 1\nnet.allow = ['{entry}']\nnet.hosts = {{ 'held.test' = '127.0.0.1' }}")
+run = subprocess.Popen([place, '-p', '../held.toml', '--', 'python3', 'hold.py', 'client', state, port],
+                       stdin=subprocess.PIPE, stdout=subprocess.PIPE, env={**os.environ, 'SSL_CERT_FILE': os.path.abspath('held.pem')})
+held = [secure(listener.accept()[0], server_side=True) for _ in range(COUNT)]
+for stream in held:
+    expect(stream, request, frame(1, 5, 1)[3:])
+    stream.sendall(answer)
+assert run.stdout.readline()
+with open(f'/proc/{run.pid}/status') as status, open('peak', 'w') as peak:
+    peak.write(status.read().split('VmHWM:')[1].split()[0])
+run.communicate()
+"#;
+
 pub fn run(bench: &Bench, rounds: usize) -> Result<()> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let port = listener.local_addr()?.port();
@@ -67,6 +120,28 @@ pub fn run(bench: &Bench, rounds: usize) -> Result<()> {
         );
     }
     println!("Medians, with start-up subtracted. To include srt, set SRT to its path.");
+    memory(bench)
+}
+
+fn memory(bench: &Bench) -> Result<()> {
+    let workspace = bench.home.join("project");
+    std::fs::write(workspace.join("hold.py"), HOLD)?;
+    let certify = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes \
+        -keyout held.key -out held.pem -subj /CN=held.test -addext subjectAltName=DNS:held.test \
+        -addext basicConstraints=CA:FALSE";
+    bench.time(&[], &Vec::from_iter(certify.split(' ')))?;
+    println!("\nThe supervisor's peak resident memory, with 2,000 TLS connections open:");
+    let supervisor = bench.home.join("agent-run").display().to_string();
+    for (name, state) in [
+        ("relayed", "relayed"),
+        ("opened, HTTP/1.1, after a request", "idle"),
+        ("opened, HTTP/1.1, within an answer", "streaming"),
+        ("opened, HTTP/2, after a request", "h2"),
+    ] {
+        bench.time(&[], &["python3", "hold.py", "server", state, &supervisor])?;
+        let kibibytes: f64 = std::fs::read_to_string(workspace.join("peak"))?.parse()?;
+        println!("{name:36}{:>6.0} MB", kibibytes * 1024.0 / 1e6);
+    }
     Ok(())
 }
 
