@@ -44,6 +44,94 @@ fn requests_are_judged_by_method_and_path_on_every_version_of_http() {
 }
 
 #[test]
+fn a_refused_http_2_request_is_not_reset_while_its_body_is_to_come() {
+    let (lab, site) = site("net.allow = ['POST api.test:PORT/allowed']");
+    lab.python(
+        r"
+import web
+DATA, HEADERS, RESET, SETTINGS, PING, END_STREAM, END_HEADERS = 0, 1, 3, 4, 6, 1, 4
+stream = web.connect(tls=False)
+stream.settimeout(20)
+reader = stream.makefile('rb')
+def send(kind, flags, number, payload=b''):
+    stream.sendall(len(payload).to_bytes(3, 'big') + bytes([kind, flags, 0, 0, 0, number]) + payload)
+def data_until(is_last):
+    data = b''
+    while True:
+        head = reader.read(9)
+        kind, flags, payload = head[3], head[4], reader.read(int.from_bytes(head[:3], 'big'))
+        assert kind != RESET, 'the stream was reset'
+        data += payload if kind == DATA else b''
+        if is_last(kind, flags): return data
+def answer():
+    return data_until(lambda kind, flags: kind in (DATA, HEADERS) and flags & END_STREAM)
+def settle():
+    # The answer to one ping may overtake a reset that is already queued.
+    for _ in range(2):
+        send(PING, 0, 0, bytes(8))
+        data_until(lambda kind, flags: kind == PING)
+def post(number, path):
+    send(HEADERS, END_HEADERS, number, b'\x83\x86\x01\x08api.test\x04' + bytes([len(path)]) + path)
+
+stream.sendall(b'PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n')
+send(SETTINGS, 0, 0)
+post(1, b'/refused')
+assert b'the policy denies this request' in answer()
+settle()
+send(DATA, END_STREAM, 1, b'late')
+settle()
+post(3, b'/allowed')
+send(DATA, END_STREAM, 3, b'prompt')
+assert answer() == b'ok\n'
+",
+    );
+    assert_eq!(site.first_lines(), ["POST /allowed HTTP/2.0"]);
+}
+
+/// Each pause is long enough for the gateway to drop the connection's parsers.
+#[test]
+fn a_connection_is_served_and_judged_alike_after_a_pause() {
+    let (lab, site) = site("net.allow = ['GET,POST api.test:PORT/a*']");
+    lab.python(
+        r"
+import re, time, web
+pause = lambda: time.sleep(0.2)
+get = lambda path, more='': f'GET {path} HTTP/1.1\r\nHost: api.test\r\n{more}\r\n'
+post = 'POST /a4 HTTP/1.1\r\nHost: api.test\r\nContent-Length: 5\r\n'
+for tls in (True, False):
+    answers = web.exchange(
+        get('/a1'), pause, get('/denied'), pause,
+        get('/a2') + get('/a3')[:9], pause, get('/a3')[9:20], pause, get('/a3')[20:], pause,
+        post + '\r\nbo', pause, 'dy.', pause,
+        post + 'Transfer-Encoding: chunked\r\nConnection: close\r\n\r\n0\r\n\r\n', tls=tls)
+    assert re.findall(r'HTTP/1.1 (\d+)', answers) == ['200', '403', '200', '200', '200', '400'], answers
+",
+    );
+    let expected = ["GET /a1", "GET /a2", "GET /a3", "POST /a4"].map(|it| format!("{it} HTTP/1.1"));
+    assert_eq!(site.first_lines(), [expected.clone(), expected].concat());
+}
+
+#[test]
+fn a_server_that_hangs_up_between_requests_is_passed_on() {
+    use std::io::{Read, Write};
+    let server = crate::support::Server::raw(|mut stream| {
+        _ = stream.read(&mut [0; 4096])?;
+        stream.write_all(b"HTTP/1.1 204 No Content\r\n\r\n")?;
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        Ok(())
+    });
+    let port = server.port;
+    Lab::with_policy(&format!("net.allow = ['GET localhost:{port}/**']")).python(&format!(
+        r"
+import socket
+stream = socket.create_connection(('127.0.0.1', {port}), timeout=20)
+stream.sendall(b'GET / HTTP/1.1\r\nHost: localhost\r\n\r\n')
+assert stream.makefile('rb').read().startswith(b'HTTP/1.1 204')
+"
+    ));
+}
+
+#[test]
 fn paths_are_normalised_before_they_are_judged() {
     let (lab, site) = site("net.allow = ['GET api.test:PORT/public/**']");
     let denied = r"/public/../admin /public/%2e%2E/admin /public/..%2fadmin /public/%252e%252e/admin '/public/..\admin' '/public/..;/admin' /public/%00 /publicity";
