@@ -4,6 +4,7 @@
 //! made them. So in a lull between requests the parsers are dropped, and the next request gets new
 //! ones.
 
+use std::future::poll_fn;
 use std::io::{self, ErrorKind};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
@@ -81,6 +82,7 @@ impl Line {
                 line: self.clone(),
                 session: session.clone(),
                 carried: carried.clone(),
+                lull: Arc::new(Mutex::new(Box::pin(sleep(LULL)))),
             };
             let mut builder = server::conn::http1::Builder::new();
             builder.timer(timer).header_read_timeout(IDLE).max_header_size(MAX_HEAD);
@@ -127,6 +129,8 @@ struct HeadTimer {
     session: Arc<Session>,
     /// The deadline of a wait that began with the parser before, or goes on with the one after.
     carried: Arc<Mutex<Option<Instant>>>,
+    /// One for all requests: to put a timer off is free, and a new one wakes the runtime.
+    lull: Arc<Mutex<Pin<Box<tokio::time::Sleep>>>>,
 }
 
 impl Timer for HeadTimer {
@@ -137,9 +141,11 @@ impl Timer for HeadTimer {
     fn sleep_until(&self, deadline: Instant) -> Pin<Box<dyn Sleep>> {
         let (line, session, carried) =
             (self.line.clone(), self.session.clone(), self.carried.clone());
+        let lull = self.lull.clone();
         let deadline = lock(&carried).take().unwrap_or(deadline);
         Box::pin(Wait(Box::pin(async move {
-            sleep(LULL).await;
+            lock(&lull).as_mut().reset((Instant::now() + LULL).into());
+            poll_fn(|context| lock(&lull).as_mut().poll(context)).await;
             match line.is_at_rest(&session) {
                 true => *lock(&carried) = Some(deadline),
                 false => sleep_until(deadline.into()).await,
