@@ -14,6 +14,8 @@ pub struct Ruling {
     pub allowed: bool,
     /// Set on a denial that audit mode does not let through.
     pub firm: bool,
+    /// Set on a denial that a person may lift for one operation.
+    pub asks: bool,
     /// The deciding entry; none when the denial is only that nothing grants the path.
     pub entry: Entry,
 }
@@ -21,12 +23,18 @@ pub struct Ruling {
 impl Ruling {
     #[inline(always)]
     const fn allow(entry: Entry) -> Ruling {
-        Ruling { allowed: true, firm: false, entry }
+        Ruling { allowed: true, firm: false, asks: false, entry }
     }
 
     #[inline(always)]
-    const fn deny(entry: Entry, firm: bool) -> Ruling {
-        Ruling { allowed: false, firm, entry }
+    pub const fn deny(entry: Entry, firm: bool) -> Ruling {
+        Ruling { allowed: false, firm, asks: false, entry }
+    }
+
+    /// Whether the operation can happen, unasked or with a person's leave.
+    #[inline(always)]
+    pub const fn is_possible(self) -> bool {
+        self.allowed || self.asks
     }
 
     /// Whether the operation fails.
@@ -66,18 +74,24 @@ impl Walk {
         if !given && !ceiling.holds() {
             return Ruling::deny(ceiling, true);
         }
+        // Audit mode must not let through what the host wants asked.
+        let firm = binds(List::CeilingAsk);
         if program && let Some(denial) = self.program_denial() {
-            return denial;
+            return Ruling::deny(denial.entry, denial.firm || firm);
         }
         if binds(List::Deny) {
-            return Ruling::deny(found[List::Deny], false);
+            return Ruling::deny(found[List::Deny], firm);
         }
         let granted = grant(List::Read, List::Write);
-        if !given && !granted.holds() {
-            return Ruling::deny(granted, false);
+        if !given && !granted.holds() && !binds(List::Ask) {
+            return Ruling::deny(granted, firm);
         }
         if write && binds(List::Readonly) {
-            return Ruling::deny(found[List::Readonly], false);
+            return Ruling::deny(found[List::Readonly], firm);
+        }
+        if firm || binds(List::Ask) {
+            let entry = if firm { found[List::CeilingAsk] } else { found[List::Ask] };
+            return Ruling { allowed: false, firm, asks: true, entry };
         }
         Ruling::allow(match (scratch, granted.holds()) {
             (true, _) => found[List::Scratch],

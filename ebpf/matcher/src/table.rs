@@ -7,22 +7,25 @@ use bytemuck::{Pod, Zeroable};
 pub const LANES: usize = 3;
 
 /// How many variants [`List`] has.
-pub const LISTS: usize = 14;
+pub const LISTS: usize = 16;
 
 /// The lists that a path is matched against. `Ceiling*` lists hold the host's policy and
 /// `agent-run`'s own guards: they are judged separately, and audit mode does not relax them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum List {
     Read,
     Write,
     Readonly,
     Deny,
+    Ask,
     /// Programs that are denied by path.
     Program,
     CeilingRead,
     CeilingWrite,
     CeilingReadonly,
     CeilingDeny,
+    CeilingAsk,
     CeilingProgram,
     /// What belongs to the run and not to the host: its `/tmp`, its terminals, its caches.
     Scratch,
@@ -40,6 +43,7 @@ impl List {
 
 /// One entry of one list. A later entry compares greater, so the last match is the maximum.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[repr(transparent)]
 pub struct Entry(u32);
 
@@ -76,6 +80,7 @@ impl Entry {
 
 /// The last matching entry of each list.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[repr(transparent)]
 pub struct Matches(pub [Entry; LISTS]);
 
@@ -94,6 +99,7 @@ impl core::ops::Index<List> for Matches {
 /// cell is owned by the state, and is the header's target otherwise. No path holds a zero byte, so
 /// the header takes that place. State 0 matches nothing and never leaves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[repr(C)]
 pub struct Cell {
     /// The owning state or, in a header, [`Cell::HEADER`] plus the index of the state's matches.

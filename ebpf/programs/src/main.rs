@@ -1,4 +1,4 @@
-//! The eBPF decider. Each hook returns at once for a process outside the run's cgroup.
+//! The eBPF decider. Each hook returns at once for a process outside the runs' cgroups.
 
 #![no_std]
 #![no_main]
@@ -9,13 +9,14 @@ mod kernel;
 mod maps;
 mod slot;
 
-use agent_run_matcher::event::{Run, hook};
+use agent_run_matcher::event::hook;
 use agent_run_matcher::{Access, Entry, Ruling};
 use aya_ebpf::macros::{fexit, lsm};
 use aya_ebpf::programs::{FExitContext, LsmContext};
 use aya_log_ebpf::warn;
 
 use kernel::{Address, File};
+use maps::Confined;
 use slot::Slot;
 
 const ALLOW: i32 = 0;
@@ -24,7 +25,7 @@ const ENOENT: i64 = -2;
 const PROT_EXEC: u64 = 4;
 
 /// The denial of something that no rule can allow.
-const REFUSED: Ruling = Ruling { allowed: false, firm: true, entry: Entry::NONE };
+const REFUSED: Ruling = Ruling::deny(Entry::NONE, true);
 
 #[lsm(hook = "file_open")]
 pub fn file_open(ctx: LsmContext) -> i32 {
@@ -56,7 +57,7 @@ pub fn mmap_file(ctx: LsmContext) -> i32 {
 #[lsm(hook = "bprm_check_security")]
 pub fn bprm_check_security(ctx: LsmContext) -> i32 {
     confine(&ctx, 1, |run| {
-        if run.judges_names == 0 {
+        if run.rules.judges_names == 0 {
             return ALLOW;
         }
         Slot::with(|slot| {
@@ -97,7 +98,7 @@ pub fn unix_may_send(ctx: LsmContext) -> i32 {
 #[fexit(function = "do_sys_openat2")]
 pub fn open_failed(ctx: FExitContext) -> i32 {
     if ctx.ret::<i32>().map(i64::from) == Ok(ENOENT)
-        && let Some(run) = maps::current_run()
+        && let Some(run) = &Confined::current()
     {
         Slot::with(|slot| {
             if slot.read_absolute_user_path(ctx.arg(1)) {
@@ -115,15 +116,15 @@ pub fn open_failed(ctx: FExitContext) -> i32 {
 /// Runs `judge` for the run's processes. The argument after a hook's own is the verdict of the
 /// programs before this one, which must stand.
 #[inline(always)]
-fn confine(ctx: &LsmContext, arguments: usize, judge: impl FnOnce(&Run) -> i32) -> i32 {
+fn confine(ctx: &LsmContext, arguments: usize, judge: impl FnOnce(&Confined) -> i32) -> i32 {
     if ctx.arg::<i32>(arguments) != ALLOW {
         return EACCES;
     }
-    maps::current_run().map_or(ALLOW, judge)
+    Confined::current().as_ref().map_or(ALLOW, judge)
 }
 
 #[inline(always)]
-fn judge_file(ctx: &LsmContext, run: &Run, file: File, hook: u32) -> i32 {
+fn judge_file(ctx: &LsmContext, run: &Confined, file: File, hook: u16) -> i32 {
     if file.is_directory() || file.has_no_path() {
         return ALLOW;
     }
@@ -133,18 +134,19 @@ fn judge_file(ctx: &LsmContext, run: &Run, file: File, hook: u32) -> i32 {
         }
         let access = if hook == hook::WRITE { Access::Write } else { Access::Read };
         let ruling = slot.walk(run).ruling(access, file.is_program());
-        if ruling.allowed { ALLOW } else { deny(run, slot, hook, ruling) }
+        // Where a policy asks, the broker sees every open, and has had the answer by now.
+        if ruling.is_possible() { ALLOW } else { deny(run, slot, hook, ruling) }
     });
     verdict.unwrap_or_else(|| {
         warn!(ctx, "no scratch slot is free on this CPU: an open is denied unjudged");
-        maps::count_lost();
+        run.count_report();
         EACCES
     })
 }
 
 /// A socket that the run made lives in the run's network namespace, wherever its file is.
 #[inline(always)]
-fn judge_unix(run: &Run, ours: u64, theirs: u64) -> i32 {
+fn judge_unix(run: &Confined, ours: u64, theirs: u64) -> i32 {
     if kernel::network_of(ours) == kernel::network_of(theirs) {
         ALLOW
     } else {
@@ -153,19 +155,19 @@ fn judge_unix(run: &Run, ours: u64, theirs: u64) -> i32 {
 }
 
 #[inline(always)]
-fn refuse<const N: usize>(run: &Run, hook: u32, target: &[u8; N]) -> i32 {
+fn refuse<const N: usize>(run: &Confined, hook: u16, target: &[u8; N]) -> i32 {
     Slot::with(|slot| {
         slot.set_target(target);
         slot.report(run, hook, REFUSED);
     })
-    .unwrap_or_else(maps::count_lost);
+    .unwrap_or_else(|| run.count_report());
     EACCES
 }
 
 #[inline(always)]
-fn deny(run: &Run, slot: &mut Slot, hook: u32, ruling: Ruling) -> i32 {
+fn deny(run: &Confined, slot: &mut Slot, hook: u16, ruling: Ruling) -> i32 {
     slot.report(run, hook, ruling);
-    if ruling.blocks(run.audit != 0) { EACCES } else { ALLOW }
+    if ruling.blocks(run.rules.audit != 0) { EACCES } else { ALLOW }
 }
 
 #[panic_handler]

@@ -7,7 +7,7 @@ use core::ffi::c_void;
 use core::intrinsics::{AtomicOrdering, atomic_xchg};
 use core::ptr::write_volatile;
 
-use agent_run_matcher::event::{DELETED, Denial, PATH_MAX, Run};
+use agent_run_matcher::event::{DELETED, Denial, PATH_MAX};
 use agent_run_matcher::{Ruling, Walk};
 use aya_ebpf::bindings::bpf_pidns_info;
 use aya_ebpf::helpers::generated as helpers;
@@ -15,7 +15,7 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
 
 use crate::kernel::{self, File};
-use crate::maps::{self, MapTables};
+use crate::maps::{self, Confined, MapTables};
 
 const SLOTS_PER_CPU: u32 = 32;
 
@@ -97,8 +97,8 @@ impl Slot {
     }
 
     #[inline(always)]
-    pub fn walk(&mut self, run: &Run) -> &Walk {
-        self.walk = Walk::new(run.start);
+    pub fn walk(&mut self, run: &Confined) -> &Walk {
+        self.walk = Walk::new(run.rules.start);
         let mut context: *mut Slot = self;
         // SAFETY: `step` gets the address of `context`, which outlives the loop.
         unsafe { helpers::bpf_loop(self.len as u32, step as _, (&raw mut context).cast(), 0) };
@@ -107,15 +107,17 @@ impl Slot {
     }
 
     #[inline(always)]
-    pub fn report(&mut self, run: &Run, hook: u32, ruling: Ruling) {
+    pub fn report(&mut self, run: &Confined, hook: u16, ruling: Ruling) {
         let mut ids = bpf_pidns_info { pid: 0, tgid: 0 };
-        let (device, inode) = (run.pid_namespace_device, run.pid_namespace_inode);
+        let (device, inode) = (run.run.pid_namespace_device, run.run.pid_namespace_inode);
         let program = self.denial.program.as_mut_ptr().cast();
         // SAFETY: both buffers have the stated sizes.
         unsafe {
             helpers::bpf_get_ns_current_pid_tgid(device, inode, &mut ids, size_of_val(&ids) as u32);
             helpers::bpf_get_current_comm(program, size_of_val(&self.denial.program) as u32);
         }
+        self.denial.cgroup = run.run.cgroup;
+        self.denial.generation = run.generation;
         self.denial.hook = hook;
         self.denial.entry = ruling.entry;
         self.denial.firm = ruling.firm.into();
@@ -124,9 +126,8 @@ impl Slot {
         let len = size_of::<Denial>() + self.len as usize % PATH_MAX;
         // SAFETY: the range lies within `denial` and `target`, which are adjacent and initialised.
         let record = unsafe { core::slice::from_raw_parts((&raw const self.denial).cast(), len) };
-        if maps::DENIALS.output::<[u8]>(record, 0).is_err() {
-            maps::count_lost();
-        }
+        run.count_report();
+        _ = maps::DENIALS.output::<[u8]>(record, 0);
     }
 }
 

@@ -6,11 +6,18 @@ use std::path::PathBuf;
 use agent_run_runner::{Choice, Kind};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use crate::control::Targets;
+use crate::daemon::Daemon;
+use crate::learn::Learn;
+use crate::log::Log;
+use crate::select::Runs;
+
 const EXAMPLES: &str = "\
 Examples:
   agent-run -- make test                         confine a command to this project
   agent-run --net api.example.com -- my-agent    and let it reach one host
   agent-run why read .env                        explain a verdict
+  agent-run learn -- make test                   write the policy that a command needs
   agent-run log                                  show what the last run did";
 
 /// Runs an AI agent, or any command, so that the kernel holds it and all its descendants to one policy.
@@ -30,7 +37,7 @@ pub struct Arguments {
     pub words: Vec<OsString>,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct Options {
     /// A built-in policy or a file [default: default]
     #[arg(short, long, global = true, value_name = "NAME|FILE")]
@@ -50,10 +57,10 @@ pub struct Options {
     /// Where relative paths in the policy start [default: the project's root]
     #[arg(long, global = true, value_name = "DIR")]
     pub workspace: Option<PathBuf>,
-    /// A name to find the run by
+    /// A name to find the run by; when reading the record, only runs with this name
     #[arg(long, global = true)]
     pub name: Option<String>,
-    /// Run as this user; only root can
+    /// Run as this user, which takes root; when reading the record, only this user's runs
     #[arg(long, global = true)]
     pub user: Option<String>,
     /// What judges reads
@@ -65,6 +72,12 @@ pub struct Options {
     /// Print lists and reports as JSON
     #[arg(long, global = true)]
     pub json: bool,
+    /// Read and control your own record's runs, although there is a daemon
+    #[arg(long, global = true)]
+    pub local: bool,
+    /// Set in the units that `service` writes: a kill must be final
+    #[arg(long, global = true, hide = true)]
+    pub service: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -113,14 +126,57 @@ pub enum Command {
         #[command(subcommand)]
         question: Why,
     },
-    /// Show what a run did
-    Log {
-        /// An id, the start of one, or a name [default: the latest]
-        run: Option<String>,
-        /// List the runs instead
-        #[arg(long, conflicts_with = "run")]
-        runs: bool,
+    /// Write the policy that a trusted command needs, or suggest a change from a run's denials
+    Learn(Learn),
+    /// Judge recorded runs under another policy [default: this project's runs]
+    Replay {
+        #[arg(value_name = "NAME|FILE")]
+        file: String,
+        #[command(flatten)]
+        which: Runs,
     },
+    /// Show what runs did, or verify the record
+    Log(Box<Log>),
+    /// Write what runs did as one HTML page
+    Report {
+        #[command(flatten)]
+        which: Runs,
+        /// Or - for standard output [default: agent-run-RUN.html]
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+    },
+    /// List the live runs
+    Ps,
+    /// Watch and control the live runs
+    Top,
+    /// Stop every process of a run until it is resumed
+    Pause(Targets),
+    /// Let a paused run go on
+    Resume(Targets),
+    /// End a run and all its processes
+    Kill(Targets),
+    /// Read a run's policy and secrets again, and put them in force
+    Reload(Targets),
+    /// List the operations that wait for an answer
+    Approvals,
+    /// Let an operation happen, once
+    Approve {
+        /// As `agent-run approvals` shows it
+        id: String,
+        /// And whenever the run tries exactly this again
+        #[arg(long)]
+        run: bool,
+        /// And add it to the policy
+        #[arg(long, conflicts_with = "run")]
+        always: bool,
+    },
+    /// Refuse an operation
+    Reject { id: String },
+    /// Serve this host's runs; takes root, and is started by systemd
+    Daemon(Daemon),
+    /// Have systemd keep an agent running
+    #[command(subcommand)]
+    Service(crate::service::Task),
     /// Say what this host can enforce, and how to get the rest
     Doctor,
 }

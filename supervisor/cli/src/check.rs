@@ -3,21 +3,20 @@
 use std::io::Write;
 
 use agent_run_policy::{Key, Policy, Rule};
-use agent_run_recorder::Verdict;
 use agent_run_runner::{Choice, Kind};
 use anyhow::Result;
 use serde_json::{Value, json};
 
 use crate::args::Options;
 use crate::output::{Output, colour, count, explanation};
-use crate::setting::Setting;
+use crate::setting::recipe;
 
 pub fn check(options: &Options, target: Option<String>, all: bool) -> Result<i32> {
-    let mut setting = Setting::new(options)?;
-    setting.selection.project = target.is_none();
-    setting.selection.policies.extend(target);
-    let layers = setting.layers()?;
-    let policy = setting.compile(&layers)?;
+    let mut recipe = recipe(options)?;
+    recipe.selection.project = target.is_none();
+    recipe.selection.policies.extend(target);
+    let layers = recipe.layers()?;
+    let policy = recipe.compile(&layers)?;
     let decider = Choice::from(options.decider).expected();
 
     // A policy is checked before it is trusted, so that is only worth a mention here.
@@ -30,7 +29,7 @@ pub fn check(options: &Options, target: Option<String>, all: bool) -> Result<i32
     let tests: Vec<_> =
         policy.expectations.iter().map(|test| (test, policy.answer(&test.question))).collect();
     let failed: Vec<_> =
-        tests.iter().filter(|(test, answer)| test.allowed != answer.allowed).collect();
+        tests.iter().filter(|(test, answer)| test.verdict != answer.verdict()).collect();
 
     let mut output = Output::new();
     if options.json {
@@ -41,8 +40,8 @@ pub fn check(options: &Options, target: Option<String>, all: bool) -> Result<i32
             "rules": listed.iter().map(|(rule, by)| json!({ "rule": rule.origin.to_string(), "entry": rule.to_string(), "enforced_by": by })).collect::<Value>(),
             "warnings": warnings.iter().map(|it| json!({ "rule": it.origin.as_ref().map(ToString::to_string), "message": it.message, "help": it.help })).collect::<Value>(),
             "expectations": tests.iter().map(|(test, answer)| json!({
-                "rule": test.rule.origin.to_string(), "entry": test.rule.text, "ok": test.allowed == answer.allowed,
-                "verdict": Verdict::of(answer.allowed), "decided_by": answer.rule,
+                "rule": test.rule.origin.to_string(), "entry": test.rule.text, "ok": test.verdict == answer.verdict(),
+                "verdict": answer.verdict(), "decided_by": answer.rule,
             })).collect::<Value>(),
         }))?;
         return output.finish(failed.is_empty());
@@ -56,7 +55,7 @@ pub fn check(options: &Options, target: Option<String>, all: bool) -> Result<i32
         output.line(format!("{}: {rule}  [{by}]", rule.origin))?;
     }
     for (test, answer) in &failed {
-        let (wanted, got) = (Verdict::of(test.allowed).name(), Verdict::of(answer.allowed).name());
+        let (wanted, got) = (test.verdict.name(), answer.verdict().name());
         output.line(format!(
             "FAILED {}: expected {wanted}, got {got}: {}",
             test.rule.origin, test.rule.text
@@ -78,8 +77,7 @@ pub fn check(options: &Options, target: Option<String>, all: bool) -> Result<i32
 
 /// The layers that enforce `rule` on this host.
 fn enforcer(rule: &Rule, policy: &Policy, decider: Kind) -> Option<&'static str> {
-    let hooked =
-        decider == Kind::Ebpf && policy.on_violation == agent_run_policy::OnViolation::Deny;
+    let hooked = decider == Kind::Ebpf && !policy.holds_reads();
     let partial = rule.negated || rule.text.contains(['*', '?', '[']);
     Some(match rule.key {
         Key::Read | Key::Write if partial && hooked => "mounts, Landlock, eBPF, broker",
@@ -87,12 +85,13 @@ fn enforcer(rule: &Rule, policy: &Policy, decider: Kind) -> Option<&'static str>
         Key::Read | Key::Write => "mounts, Landlock, broker",
         Key::Deny if hooked => "eBPF, broker",
         Key::ExecDeny if hooked && !rule.text.contains(' ') => "eBPF, broker",
-        Key::Deny | Key::Readonly | Key::ExecAllow | Key::ExecDeny => "broker",
+        Key::Deny | Key::Readonly | Key::ExecAllow | Key::ExecAsk | Key::ExecDeny => "broker",
+        Key::Ask => "mounts, Landlock, broker",
         Key::Private | Key::Cache => "mounts",
         Key::NetAllow | Key::NetDeny if rule.text.contains("unix:") => "broker",
-        Key::NetAllow | Key::NetDeny => "network namespace, gateway",
+        Key::NetAllow | Key::NetAsk | Key::NetDeny => "network namespace, gateway",
         Key::ContentDeny | Key::ContentHosts => "gateway",
         Key::EnvPass => "launcher",
-        Key::ExpectAllow | Key::ExpectDeny => return None,
+        Key::ExpectAllow | Key::ExpectAsk | Key::ExpectDeny => return None,
     })
 }

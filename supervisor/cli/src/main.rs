@@ -4,17 +4,27 @@
 
 mod args;
 mod check;
+mod control;
+mod daemon;
 mod doctor;
+mod learn;
 mod log;
 mod output;
 mod project;
+mod replay;
+mod report;
 mod run;
+mod select;
+mod service;
 mod setting;
+mod source;
+mod top;
 mod why;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
+use agent_run_daemon::protocol::{Answer, Order};
 use agent_run_policy::printable;
 use agent_run_runner::FAILED;
 use clap::Parser;
@@ -23,7 +33,7 @@ use args::{Arguments, Command};
 
 fn main() -> ExitCode {
     let status = match Arguments::try_parse() {
-        Ok(arguments) => dispatch(arguments).unwrap_or_else(|error| report(&error)),
+        Ok(arguments) => dispatch(arguments).unwrap_or_else(|error| complain(&error)),
         Err(error) => {
             _ = error.print();
             if error.use_stderr() { FAILED } else { 0 }
@@ -42,13 +52,28 @@ fn dispatch(Arguments { options, command, words }: Arguments) -> anyhow::Result<
         Command::Trust => project::trust(&options),
         Command::Check { target, all } => check::check(&options, target, all),
         Command::Why { question, program } => why::why(&options, question, program),
-        Command::Log { run, runs: false } => log::events(&options, run.as_deref()),
-        Command::Log { runs: true, .. } => log::runs(&options),
+        Command::Learn(learn) => learn::learn(&options, learn),
+        Command::Replay { file, which } => replay::replay(&options, file, &which),
+        Command::Log(log) => log::log(&options, *log),
+        Command::Report { which, output } => report::report(&options, &which, output),
+        Command::Ps => control::ps(&options),
+        Command::Top => top::top(&options),
+        Command::Pause(runs) => control::order(&options, &runs, &Order::Pause, "paused"),
+        Command::Resume(runs) => control::order(&options, &runs, &Order::Resume, "resumed"),
+        Command::Kill(runs) => control::order(&options, &runs, &Order::Kill, "killed"),
+        Command::Reload(runs) => control::order(&options, &runs, &Order::Reload, "reloaded"),
+        Command::Approvals => control::approvals(&options),
+        Command::Approve { id, always: true, .. } => control::answer(&options, &id, Answer::Always),
+        Command::Approve { id, run: true, .. } => control::answer(&options, &id, Answer::Run),
+        Command::Approve { id, .. } => control::answer(&options, &id, Answer::Once),
+        Command::Reject { id } => control::answer(&options, &id, Answer::No),
+        Command::Daemon(settings) => daemon::daemon(settings),
+        Command::Service(task) => service::perform(&options, task),
         Command::Doctor => doctor::doctor(&options),
     }
 }
 
-fn report(error: &anyhow::Error) -> i32 {
+fn complain(error: &anyhow::Error) -> i32 {
     // Whoever was reading has seen all that they wanted.
     if error.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) {
         return 0;

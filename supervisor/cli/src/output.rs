@@ -15,9 +15,9 @@ impl Output {
         writeln!(self.0, "{}", printable(text.as_ref().trim_end()))
     }
 
-    pub fn json(&mut self, value: &serde_json::Value) -> io::Result<()> {
+    pub fn json(&mut self, value: &impl serde::Serialize) -> io::Result<()> {
         // JSON leaves some characters bare that a terminal would obey.
-        for piece in value.to_string().split_inclusive(is_unsafe) {
+        for piece in serde_json::to_string(value)?.split_inclusive(is_unsafe) {
             match piece.chars().next_back().filter(|last| is_unsafe(*last)) {
                 Some(last) => write!(
                     self.0,
@@ -31,11 +31,43 @@ impl Output {
         writeln!(self.0)
     }
 
+    /// Rows in columns, of which the last may be of any width.
+    pub fn table<const N: usize>(&mut self, rows: &[[String; N]]) -> io::Result<()> {
+        let widths: [usize; N] = std::array::from_fn(|at| {
+            rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0)
+        });
+        let line = |row: &[String; N]| {
+            row.iter()
+                .zip(widths)
+                .map(|(cell, width)| format!("{cell:0$}  ", width.min(200)))
+                .collect::<String>()
+        };
+        rows.iter().try_for_each(|row| self.line(line(row)))
+    }
+
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+
     /// Flushes, and gives the status for a yes or a no.
     pub fn finish(mut self, yes: bool) -> anyhow::Result<i32> {
         self.0.flush()?;
         Ok(i32::from(!yes))
     }
+}
+
+/// Says something on standard error. That it is closed is no failure.
+pub fn tell(lines: &[String]) {
+    _ = io::stderr()
+        .write_all(lines.iter().map(|line| printable(line) + "\n").collect::<String>().as_bytes());
+}
+
+/// A number of bytes, to about three figures.
+pub fn size(bytes: u64) -> String {
+    let power = (bytes.max(1).ilog2() / 10).min(4) as usize;
+    let scaled = bytes as f64 / (1_u64 << (10 * power)) as f64;
+    let decimals = usize::from(power > 0 && scaled < 100.0);
+    format!("{scaled:.decimals$} {}", ["B", "KiB", "MiB", "GiB", "TiB"][power])
 }
 
 /// Whether standard error may have colour.

@@ -1,16 +1,15 @@
 //! `agent-run -- COMMAND`
 
 use std::ffi::OsString;
-use std::io::Write;
 use std::sync::Arc;
 
-use agent_run_policy::printable;
-use agent_run_runner::{Denial, Outcome, Request};
+use agent_run_runner::{Denial, Ending, Outcome, Recipe, Request};
 use anyhow::Result;
+use nix::sys::signal::{SIGTERM, SigSet, raise};
 
 use crate::args::Options;
-use crate::output::{count, explanation};
-use crate::setting::Setting;
+use crate::output::{count, explanation, tell};
+use crate::setting::recipe;
 
 const MAX_LISTED: usize = 10;
 const MAX_TARGET: usize = 200;
@@ -20,34 +19,42 @@ const AUDIT: &str = "agent-run: audit mode: what the rules would deny is let thr
     the host's policy and the host's sockets and private networks stay out of reach.";
 
 pub fn run(options: &Options, command: Vec<OsString>) -> Result<i32> {
-    let setting = Setting::new(options)?;
+    let outcome = confine(options, recipe(options)?, command)?;
+    if !options.quiet {
+        tell(&summary(&outcome));
+    }
+    if options.service && matches!(outcome.ending, Ending::Killed { .. }) {
+        // No command can end us by this signal, which we pass on. The unit is told not to restart after it.
+        _ = SigSet::from(SIGTERM).thread_unblock().and_then(|()| raise(SIGTERM));
+    }
+    Ok(outcome.ending.status())
+}
+
+pub fn confine(options: &Options, recipe: Recipe, command: Vec<OsString>) -> Result<Outcome> {
     // Before the policy is compiled, which hides this directory if it is there.
-    agent_run_recorder::Record::prepare(&setting.context.state_dir)?;
-    let (policy, layers) = setting.trusted_policy()?;
-    if policy.audits() {
+    agent_run_recorder::Record::prepare(&recipe.context.state_dir)?;
+    let (policy, layers) = recipe.trusted_policy()?;
+    if policy.audits() && !recipe.selection.learning {
         tell(&[AUDIT.into()]);
     }
     let outcome = agent_run_runner::run(&Request {
         policy: Arc::new(policy),
-        layers: layers.names().map(String::from).collect(),
-        command,
         name: options.name.clone(),
-        user: setting.user,
         decider: options.decider.into(),
+        recipe,
+        layers,
+        command,
     })?;
-    if outcome.killed {
-        tell(&["agent-run: killed the run at its first violation, as on_violation asks".into()]);
-    }
-    if !options.quiet {
-        tell(&summary(&outcome));
-    }
-    Ok(outcome.status)
-}
-
-/// The command's status is what matters, so a closed standard error is no failure.
-fn tell(lines: &[String]) {
-    _ = std::io::stderr()
-        .write_all(lines.iter().map(|line| printable(line) + "\n").collect::<String>().as_bytes());
+    let why = match &outcome.ending {
+        Ending::Exited(_) => return Ok(outcome),
+        Ending::Violation(_) => {
+            "killed the run at its first violation, as on_violation asks".into()
+        }
+        Ending::Killed { by } => format!("{by} killed the run"),
+        Ending::Limit(reached) => format!("ended the run: {} ({})", reached.reason, reached.rule),
+    };
+    tell(&[format!("agent-run: {why}")]);
+    Ok(outcome)
 }
 
 fn summary(Outcome { id, summary, .. }: &Outcome) -> Vec<String> {

@@ -1,77 +1,47 @@
-//! From the options and the environment to a compiled policy.
+//! From the options and the environment to the recipe for a policy.
 
 use std::env;
 use std::path::{Path, PathBuf};
 
-use agent_run_policy::{Context, Key, Layers, Policy, Selection, find_workspace};
-use agent_run_runner::User;
+use agent_run_policy::{Context, Key, Selection, find_workspace};
+use agent_run_runner::{Recipe, User};
 use anyhow::{Context as _, Result, ensure};
 
 use crate::args::Options;
 
-/// Who runs what, where.
-pub struct Setting {
-    pub context: Context,
-    pub user: Option<User>,
-    pub selection: Selection,
+pub fn recipe(options: &Options) -> Result<Recipe> {
+    let (mut context, user) = outside_any_project(options)?;
+    context.workspace = match &options.workspace {
+        None => find_workspace(&context.cwd, &context.home)?,
+        Some(named) => named
+            .canonicalize()
+            .with_context(|| format!("cannot use the workspace {}", named.display()))?,
+    };
+    ensure!(
+        context.workspace.is_dir(),
+        "the workspace {} is not a directory",
+        context.workspace.display()
+    );
+    Ok(Recipe { context, user, selection: selection(options) })
 }
 
-impl Setting {
-    pub fn new(options: &Options) -> Result<Setting> {
-        let (mut context, user) = outside_any_project(options)?;
-        context.workspace = match &options.workspace {
-            None => find_workspace(&context.cwd, &context.home)?,
-            Some(named) => named
-                .canonicalize()
-                .with_context(|| format!("cannot use the workspace {}", named.display()))?,
-        };
-        ensure!(
-            context.workspace.is_dir(),
-            "the workspace {} is not a directory",
-            context.workspace.display()
-        );
-        let lists = [
-            (Key::Read, &options.read),
-            (Key::Write, &options.write),
-            (Key::Deny, &options.deny),
-            (Key::NetAllow, &options.net),
-        ];
-        let flags = lists
-            .into_iter()
-            .flat_map(|(key, entries)| entries.iter().map(move |entry| (key, entry.clone())))
-            .collect();
-        Ok(Setting {
-            context,
-            user,
-            selection: Selection { policies: options.policy.clone(), project: true, flags },
-        })
-    }
-
-    pub fn layers(&self) -> Result<Layers> {
-        Ok(Layers::load(&self.selection, &self.context)?)
-    }
-
-    pub fn compile(&self, layers: &Layers) -> Result<Policy> {
-        let compile = || Policy::compile(layers, self.context.clone());
-        let Some(user) = &self.user else { return Ok(compile()?) };
-        let workspace = &self.context.workspace;
-        let entered = user.impersonate(|| workspace.join(".").metadata())?;
-        entered.with_context(|| {
-            format!("{} cannot enter the workspace {}", user.name, workspace.display())
-        })?;
-        Ok(user.impersonate(compile)??)
-    }
-
-    /// The policy that a run would enforce, with its layers.
-    pub fn trusted_policy(&self) -> Result<(Policy, Layers)> {
-        let layers = self.layers()?;
-        layers.project.iter().try_for_each(|project| project.check())?;
-        Ok((self.compile(&layers)?, layers))
-    }
+pub fn selection(options: &Options) -> Selection {
+    let lists = [
+        (Key::Read, &options.read),
+        (Key::Write, &options.write),
+        (Key::Deny, &options.deny),
+        (Key::NetAllow, &options.net),
+    ];
+    let flags = lists
+        .into_iter()
+        .flat_map(|(key, entries)| entries.iter().map(move |entry| (key, entry.clone())))
+        .chain(options.service.then(|| (Key::EnvPass, agent_run_daemon::units::INSTANCE.into())))
+        .collect();
+    Selection { policies: options.policy.clone(), project: true, flags, learning: false }
 }
 
-/// The context, but for its workspace.
-pub fn outside_any_project(options: &Options) -> Result<(Context, Option<User>)> {
+/// The invoking user's context, but for its workspace.
+pub fn own_context() -> Result<Context> {
     let own_home = env::home_dir()
         .filter(|home| home.is_absolute())
         .context("HOME is not set to an absolute path")?;
@@ -81,7 +51,7 @@ pub fn outside_any_project(options: &Options) -> Result<(Context, Option<User>)>
             .filter(|it| it.is_absolute())
             .unwrap_or_else(|| own_home.join(fallback))
     };
-    let mut context = Context {
+    Ok(Context {
         cwd: env::current_dir().context("cannot find the current directory")?,
         workspace: PathBuf::new(),
         env: env::vars_os().collect(),
@@ -89,7 +59,12 @@ pub fn outside_any_project(options: &Options) -> Result<(Context, Option<User>)>
         cache_dir: base("XDG_CACHE_HOME", ".cache").join("agent-run"),
         stdin: redirected_input(),
         home: own_home,
-    };
+    })
+}
+
+/// The same for the user whom a run would be started as.
+pub fn outside_any_project(options: &Options) -> Result<(Context, Option<User>)> {
+    let mut context = own_context()?;
     let user = options.user.as_deref().map(User::find).transpose()?;
     if let Some(user) = &user {
         // The record stays root's, where the user cannot change it. What points into root's home goes.

@@ -4,13 +4,13 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use agent_run_policy::{Action, Question};
-use agent_run_recorder::{Verdict, text};
+use agent_run_recorder::text;
 use anyhow::Result;
 use serde_json::json;
 
 use crate::args::{Options, Why};
 use crate::output::{Output, explanation};
-use crate::setting::Setting;
+use crate::setting::recipe;
 
 pub fn why(options: &Options, question: Why, program: Option<PathBuf>) -> Result<i32> {
     let each = |targets: Vec<OsString>| targets.into_iter().map(|target| vec![target]).collect();
@@ -21,7 +21,7 @@ pub fn why(options: &Options, question: Why, program: Option<PathBuf>) -> Result
         Why::Request { method, url } => (Action::Request, vec![vec![method, url]]),
         Why::Exec { words } => (Action::Exec, vec![split_if_quoted(words)]),
     };
-    let (policy, _) = Setting::new(options)?.trusted_policy()?;
+    let (policy, _) = recipe(options)?.trusted_policy()?;
     let (mut output, mut all_allowed) = (Output::new(), true);
     for words in targets {
         let judgement = policy.answer(
@@ -29,7 +29,7 @@ pub fn why(options: &Options, question: Why, program: Option<PathBuf>) -> Result
                 .for_program(program.clone()),
         );
         let (target, verdict) =
-            (text(words.join(" ".as_ref()).as_encoded_bytes()), Verdict::of(judgement.allowed));
+            (text(words.join(" ".as_ref()).as_encoded_bytes()), judgement.verdict());
         let enforced = judgement.allowed || judgement.blocks(policy.audits());
         all_allowed &= judgement.allowed;
         if options.json {

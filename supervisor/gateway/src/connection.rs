@@ -1,22 +1,26 @@
-//! One connection that has been allowed and dialled: how much of it has to be looked into.
+//! One connection: whether it may be made and stay open, and how much of it has to be looked into.
 
+use std::ffi::OsString;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use agent_run_policy::Judgement;
 use agent_run_policy::net::{Client, Destination, Host};
 use agent_run_policy::quota::Resource;
-use agent_run_policy::{Action, Judgement};
+use agent_run_recorder::{Action, Detail};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::http::Upstream;
 use crate::meter::Exceeded;
+use crate::passage::Passage;
 use crate::relay::carry;
 use crate::shared::Shared;
 use crate::sniff::{FirstLine, Speech, sniff};
-use crate::{Gateway, Route, Witness};
+use crate::{Gateway, Witness};
 
 /// How long a request gets to leave once the run has ended.
 const LAST_REQUEST: Duration = Duration::from_millis(250);
@@ -36,23 +40,67 @@ pub enum Opening {
     Always,
 }
 
+/// A connection, as one policy sees it.
 pub struct Connection {
     pub(crate) gateway: Arc<Gateway>,
     pub(crate) destination: Destination,
     pub(crate) client: Client,
     pub(crate) opening: Opening,
-    proxied: bool,
-    witness: Witness,
+    pub(crate) passage: Arc<Passage>,
 }
 
 impl Connection {
-    pub fn new(
+    /// Judges, asks if need be, and only then resolves and dials.
+    pub async fn dial(
+        mut gateway: Arc<Gateway>,
+        destination: Destination,
+        executables: Vec<OsString>,
+        witness: Arc<dyn Witness>,
+    ) -> io::Result<(Arc<Connection>, TcpStream)> {
+        let (target, denied) = (destination.to_string(), || io::Error::from(Errno::ACCESS));
+        let judge = |gateway: &Gateway| {
+            let client = gateway.policy.client(&executables);
+            (gateway.policy.net.judge(&destination, &client), client)
+        };
+        let ((mut judgement, mut client), mut approved) = (judge(&gateway), None);
+        if judgement.needs_answer(gateway.policy.audits()) {
+            if !Box::pin(witness.ask(Action::Connect, &target, judgement)).await {
+                return Err(denied());
+            }
+            gateway = gateway.latest();
+            (judgement, client) = judge(&gateway);
+            if judgement.asks {
+                (approved, judgement) = (Some(judgement.rule.clone()), judgement.approved());
+            }
+        }
+        let route = gateway.route(&destination, &client, judgement).await;
+        witness.saw(Action::Connect, &target, route.judgement.clone(), Detail::default());
+        if route.judgement.blocks(gateway.policy.audits()) {
+            return Err(denied());
+        }
+        let upstream = gateway.dial(&destination, &route).await.inspect_err(|error| {
+            // The agent cannot be told of a proxy's refusal, so the user is.
+            if error.kind() == io::ErrorKind::Other {
+                witness.saw(
+                    Action::Connect,
+                    &target,
+                    Judgement::wall(&error.to_string()),
+                    Detail::default(),
+                );
+            }
+        })?;
+        let address = (!route.proxied).then(|| upstream.peer_addr()).transpose()?;
+        let passage =
+            Passage::new(witness, executables, target, route.judgement, address, approved);
+        Ok((Connection::new(gateway, destination, passage), upstream))
+    }
+
+    fn new(
         gateway: Arc<Gateway>,
         destination: Destination,
-        client: Client,
-        route: &Route,
-        witness: Witness,
+        passage: Arc<Passage>,
     ) -> Arc<Connection> {
+        let client = gateway.policy.client(&passage.executables);
         let policy = &gateway.policy;
         let watched = gateway.meters.count(Resource::Requests)
             || policy.content.as_ref().is_some_and(|it| it.apply_to(&destination));
@@ -65,18 +113,83 @@ impl Connection {
         } else {
             Opening::No
         };
-        Arc::new(Connection {
-            gateway,
-            destination,
-            client,
-            opening,
-            proxied: route.proxied,
-            witness,
-        })
+        Arc::new(Connection { gateway, destination, client, opening, passage })
+    }
+
+    /// The same connection, as the policy that is now in force sees it.
+    pub(crate) fn latest(self: &Arc<Self>) -> Arc<Connection> {
+        match self.gateway.latest() {
+            same if Arc::ptr_eq(&same, &self.gateway) => self.clone(),
+            gateway => Connection::new(gateway, self.destination.clone(), self.passage.clone()),
+        }
+    }
+
+    /// A question that was approved for the whole connection is not put again.
+    pub(crate) fn settled(&self, judgement: Judgement) -> Judgement {
+        let is_answered = judgement.asks && self.passage.approved.as_ref() == Some(&judgement.rule);
+        if is_answered { judgement.approved() } else { judgement }
+    }
+
+    /// Why a connection that an earlier policy let through cannot stay open under this one.
+    fn objection(&self) -> Option<Judgement> {
+        let (policy, Destination { host, .. }) = (&self.gateway.policy, &self.destination);
+        let mut judgement = policy.net.judge(&self.destination, &self.client);
+        if judgement.asks && self.passage.approved.is_some() {
+            judgement = judgement.approved();
+        }
+        let of_address = match (host, self.passage.address) {
+            (Host::Name(name), Some(address)) if !name.is_localhost() => {
+                policy.net.address_denial(name, address, &self.client)
+            }
+            _ => None,
+        };
+        let is_watched = self.opening > Opening::No || self.gateway.meters.count(Resource::Upload);
+        let unjudged = (is_watched && !self.passage.is_between_requests()).then(|| {
+            Judgement::wall(
+                "the new policy cannot judge what was begun on it; it has to be made again",
+            )
+        });
+        Some(judgement)
+            .filter(|it| it.blocks(policy.audits()))
+            .or(of_address.map(Judgement::walled))
+            .or(unjudged)
+    }
+
+    /// Ends when a reload has put an end to the connection.
+    async fn revocation(self: &Arc<Self>) {
+        let mut reloads = self.gateway.run.latest.subscribe();
+        loop {
+            let latest = self.latest();
+            if let Some(objection) =
+                (!Arc::ptr_eq(&latest, self)).then(|| latest.objection()).flatten()
+            {
+                return self.passage.witness.saw(
+                    Action::Close,
+                    &self.destination.to_string(),
+                    objection.walled(),
+                    Detail::default(),
+                );
+            }
+            _ = reloads.changed().await;
+        }
+    }
+
+    pub async fn serve(
+        self: Arc<Self>,
+        agent: TcpStream,
+        upstream: TcpStream,
+        run_ended: impl Future<Output = ()>,
+    ) -> io::Result<()> {
+        tokio::select! {
+            // Before another byte is passed on.
+            biased;
+            () = self.revocation() => Ok(()),
+            served = self.clone().look_into(agent, upstream, run_ended) => served,
+        }
     }
 
     /// Each stage is boxed, so that a connection holds only the memory of the one that it is in.
-    pub async fn serve(
+    async fn look_into(
         self: Arc<Self>,
         mut agent: TcpStream,
         mut upstream: TcpStream,
@@ -133,7 +246,9 @@ impl Connection {
             return agent.set_zero_linger();
         }
         upstream.write_all(&first).await?;
-        carry(agent, upstream, admit, run_ended).await;
+        self.passage.count_sent(&first);
+        let admit = |bytes: &[u8]| admit(bytes).then(|| self.passage.count_sent(bytes)).is_some();
+        carry(agent, upstream, admit, |bytes| self.passage.count_received(bytes), run_ended).await;
         Ok(())
     }
 
@@ -145,10 +260,9 @@ impl Connection {
         upstream: TcpStream,
         run_ended: impl Future<Output = ()>,
     ) -> io::Result<()> {
-        // Only a secret cares who can listen in.
-        let on_loopback = self.gateway.secrets.any_goes_to(&self.destination)
-            && !self.proxied
-            && upstream.peer_addr()?.ip().to_canonical().is_loopback();
+        let on_loopback =
+            self.passage.address.is_some_and(|it| it.ip().to_canonical().is_loopback());
+        let upstream = self.passage.counted(upstream);
         let agent = Shared::new(agent);
         agent.unread(first);
         let abandoned = abandonment(agent.clone());
@@ -164,11 +278,7 @@ impl Connection {
                     let multiplexed = matches!(other, Speech::Http { multiplexed: true });
                     (
                         agent,
-                        Upstream {
-                            stream: Ok(Box::new(upstream)),
-                            multiplexed,
-                            confidential: on_loopback,
-                        },
+                        Upstream { stream: Ok(upstream), multiplexed, confidential: on_loopback },
                     )
                 }
             };
@@ -205,13 +315,13 @@ impl Connection {
     /// Tells the witness, and returns whether the judgement blocks.
     pub(crate) fn decide(&self, action: Action, target: &str, judgement: Judgement) -> bool {
         let blocks = judgement.blocks(self.gateway.policy.audits());
-        (self.witness)(action, target, judgement);
+        self.passage.witness.saw(action, target, judgement, Detail::default());
         blocks
     }
 
     /// Counts bytes that are about to leave.
     pub(crate) fn spend(&self, bytes: usize) -> Result<(), Exceeded> {
-        let taken = self.gateway.meters.take(Resource::Upload, bytes as u64);
+        let taken = self.gateway.latest().meters.take(Resource::Upload, bytes as u64);
         taken.inspect_err(|exceeded| {
             _ = self.decide(
                 Action::Connect,

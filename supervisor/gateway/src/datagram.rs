@@ -6,9 +6,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use agent_run_policy::Policy;
 use agent_run_policy::net::{Client, Destination, Host};
 use agent_run_policy::quota::Resource;
-use agent_run_policy::{Action, Judgement, Policy};
+use agent_run_recorder::{Action, Detail};
 use tokio::net::UdpSocket;
 use tokio::task::JoinHandle;
 
@@ -46,17 +47,29 @@ impl Gateway {
     pub async fn serve_datagrams(
         self: Arc<Self>,
         inside: UdpSocket,
-        (destination, grant): (Destination, Judgement),
-        witness: Witness,
+        destination: Destination,
+        witness: Arc<dyn Witness>,
     ) {
         let (inside, target) = (Arc::new(inside), format!("udp:{destination}"));
         let (mut flows, mut datagram) = (HashMap::<SocketAddr, Flow>::new(), vec![0; MAX_DATAGRAM]);
+        let mut judge = self.clone();
+        let saw = |judgement| witness.saw(Action::Connect, &target, judgement, Detail::default());
         loop {
             let Ok((len, sender)) = inside.recv_from(&mut datagram).await else { continue };
+            let gateway = self.latest();
+            if !Arc::ptr_eq(&std::mem::replace(&mut judge, gateway.clone()), &gateway) {
+                flows.drain().for_each(|(_, flow)| flow.answers.abort());
+            }
             if flows.get(&sender).is_none_or(|flow| flow.answers.is_finished()) {
-                let (judgement, addresses) =
-                    self.check(&destination, &Client::default(), grant.clone(), false).await;
-                witness(Action::Connect, &target, judgement);
+                let (judgement, addresses) = gateway
+                    .check(
+                        &destination,
+                        &Client::default(),
+                        gateway.policy.net.judge_udp(&destination),
+                        false,
+                    )
+                    .await;
+                saw(judgement);
                 let Some(Ok(flow)) =
                     addresses.first().map(|address| Flow::open(inside.clone(), sender, *address))
                 else {
@@ -68,10 +81,10 @@ impl Gateway {
                 }
                 flows.insert(sender, flow);
             }
-            match self.meters.take(Resource::Upload, len as u64) {
+            match gateway.meters.take(Resource::Upload, len as u64) {
                 // As ever with UDP, one that cannot be sent is lost.
                 Ok(()) => _ = flows[&sender].upstream.send(&datagram[..len]).await,
-                Err(exceeded) => witness(Action::Connect, &target, exceeded.judgement),
+                Err(exceeded) => saw(exceeded.judgement),
             }
         }
     }

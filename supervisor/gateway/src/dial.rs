@@ -25,8 +25,8 @@ const PROBE_AFTER: Duration = Duration::from_secs(60);
 pub struct Route {
     pub judgement: Judgement,
     /// What may be dialled: nothing if the judgement blocks, or if the name does not resolve.
-    pub(crate) addresses: Vec<SocketAddr>,
-    pub(crate) proxied: bool,
+    addresses: Vec<SocketAddr>,
+    pub proxied: bool,
 }
 
 impl Gateway {
@@ -41,13 +41,16 @@ impl Gateway {
         }
     }
 
-    pub async fn route(&self, destination: &Destination, client: &Client) -> Route {
+    pub(crate) async fn route(
+        &self,
+        destination: &Destination,
+        client: &Client,
+        judgement: Judgement,
+    ) -> Route {
         let pinned =
             matches!(&destination.host, Host::Name(name) if self.policy.net.pinned(name).is_some());
-        let proxied = !pinned && !self.is_local(destination) && self.proxy.serves(destination);
-        let (judgement, addresses) = self
-            .check(destination, client, self.policy.net.judge(destination, client), proxied)
-            .await;
+        let proxied = !pinned && !self.is_local(destination) && self.run.proxy.serves(destination);
+        let (judgement, addresses) = self.check(destination, client, judgement, proxied).await;
         Route { judgement, addresses, proxied }
     }
 
@@ -60,7 +63,7 @@ impl Gateway {
         proxied: bool,
     ) -> (Judgement, Vec<SocketAddr>) {
         let (net, port) = (&self.policy.net, destination.port);
-        let firmly = |judgement| (Judgement { firm: true, ..judgement }, Vec::new());
+        let firmly = |judgement| (Judgement::walled(judgement), Vec::new());
         let name = match &destination.host {
             _ if judgement.blocks(self.policy.audits()) => return (judgement, Vec::new()),
             // Audit mode opens the internet, and not the networks that trust this machine.
@@ -104,9 +107,13 @@ impl Gateway {
     }
 
     /// `route` is to `destination`, and does not block.
-    pub async fn dial(&self, destination: &Destination, route: &Route) -> io::Result<TcpStream> {
+    pub(crate) async fn dial(
+        &self,
+        destination: &Destination,
+        route: &Route,
+    ) -> io::Result<TcpStream> {
         let stream = match route.proxied {
-            true => Box::pin(timeout(GIVE_UP, self.proxy.tunnel(destination))).await?,
+            true => Box::pin(timeout(GIVE_UP, self.run.proxy.tunnel(destination))).await?,
             false => first_to_answer(&route.addresses).await,
         }?;
         sockopt::set_socket_keepalive(&stream, true)?;

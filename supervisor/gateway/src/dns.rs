@@ -24,7 +24,7 @@ impl Gateway {
         loop {
             // An error here is an earlier answer's bounce, from a client that stopped waiting.
             if let Ok((len, client)) = socket.recv_from(&mut query).await
-                && let Some(answer) = self.answer(&query[..len])
+                && let Some(answer) = self.latest().answer(&query[..len])
             {
                 _ = socket.send_to(&answer, client).await;
             }
@@ -36,7 +36,7 @@ impl Gateway {
         while let Ok(place) = places.clone().acquire_owned().await
             && let Ok((stream, _)) = listener.accept().await
         {
-            let gateway = self.clone();
+            let gateway = self.latest();
             tokio::spawn(async move {
                 _ = tokio::time::timeout(STREAM_LIFETIME, gateway.serve_stream(stream)).await;
                 drop(place);
@@ -83,7 +83,7 @@ impl Gateway {
         let local = name.is_localhost()
             || name.as_str().ends_with(".localhost") && self.policy.net.pinned(&name).is_none();
         let stand_ins =
-            || lock(&self.stand_ins).addresses(name.clone()).ok_or(ResponseCode::ServFail);
+            || lock(&self.run.stand_ins).addresses(name.clone()).ok_or(ResponseCode::ServFail);
         Ok(match question.query_type() {
             RecordType::A if local => Some(Ipv4Addr::LOCALHOST.into()),
             RecordType::AAAA if local => Some(Ipv6Addr::LOCALHOST.into()),

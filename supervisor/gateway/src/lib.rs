@@ -14,6 +14,7 @@ mod dial;
 mod dns;
 mod http;
 mod meter;
+mod passage;
 mod proxy;
 mod relay;
 mod secrets;
@@ -24,16 +25,18 @@ mod stand_in;
 mod tls;
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
 
 use agent_run_policy::net::{Destination, Host};
-use agent_run_policy::{Action, Judgement, Policy};
+use agent_run_policy::{Judgement, Policy, lock};
+use agent_run_recorder::{Action, Detail};
 use anyhow::{Context, Result};
+use tokio::sync::watch;
 
 pub use authority::Stores;
 pub use connection::Connection;
 pub use datagram::datagram_addresses;
-pub use dial::Route;
 pub use relay::relay;
 pub use secrets::Secrets;
 
@@ -42,48 +45,89 @@ use meter::Meters;
 use proxy::Proxy;
 use stand_in::StandIns;
 
-/// Hears what is decided on a connection, with its target. A violation may not return for a while.
-pub type Witness = Arc<dyn Fn(Action, &str, Judgement) + Send + Sync>;
+/// Hears what is decided on one connection.
+pub trait Witness: Send + Sync {
+    /// For a violation, this may not return for a while.
+    fn saw(&self, action: Action, target: &str, judgement: Judgement, detail: Detail);
 
+    /// Whether a person approves. The question and its answer need no `saw`.
+    fn ask<'a>(
+        &'a self,
+        action: Action,
+        target: &'a str,
+        judgement: Judgement,
+    ) -> Pin<Box<dyn Future<Output = bool> + Send + 'a>>;
+}
+
+/// The gateway under one policy. A reload makes another.
 pub struct Gateway {
-    policy: Arc<Policy>,
+    pub policy: Arc<Policy>,
     pub secrets: Secrets,
+    meters: Meters,
+    run: Arc<Lasting>,
+}
+
+/// What stays the same for the whole run.
+struct Lasting {
     stand_ins: Mutex<StandIns>,
     /// Only if the policy can need TLS opened.
     authority: Option<Authority>,
-    meters: Meters,
     proxy: Proxy,
+    /// `None` until the first reload.
+    latest: watch::Sender<Option<Arc<Gateway>>>,
 }
+
+const UNCOUNTED: &str = "cannot open the count of a rate limit";
 
 impl Gateway {
     /// Reads the secrets and makes the run's key, so call it after the run's first process is forked.
     pub fn new(policy: Arc<Policy>) -> Result<Gateway> {
         let authority = policy.view.trusts_gateway().then(Authority::new).transpose();
-        Ok(Gateway {
-            secrets: Secrets::read(&policy)?,
+        let run = Lasting {
             stand_ins: Mutex::new(StandIns::new(&policy)),
             authority: authority.context("cannot make the run's certificate authority")?,
-            meters: Meters::open(&policy).context("cannot open the count of a rate limit")?,
             proxy: Proxy::new(&policy.context)?,
+            latest: watch::Sender::new(None),
+        };
+        Ok(Gateway {
+            secrets: Secrets::read(&policy, None)?,
+            meters: Meters::open(&policy, None).context(UNCOUNTED)?,
+            run: run.into(),
             policy,
         })
     }
 
+    /// The gateway for another policy, with the secrets read again. It changes nothing yet.
+    pub fn successor(&self, policy: Arc<Policy>) -> Result<Gateway> {
+        Ok(Gateway {
+            secrets: Secrets::read(&policy, Some(&self.secrets))?,
+            meters: Meters::open(&policy, Some(&self.meters)).context(UNCOUNTED)?,
+            run: self.run.clone(),
+            policy,
+        })
+    }
+
+    /// Has this judge from now on, also on the connections that are open.
+    pub fn take_over(self) -> Arc<Gateway> {
+        let gateway = Arc::new(self);
+        gateway.run.latest.send_replace(Some(gateway.clone()));
+        gateway
+    }
+
+    fn latest(self: &Arc<Self>) -> Arc<Gateway> {
+        self.run.latest.borrow().as_ref().unwrap_or(self).clone()
+    }
+
     /// What the run must trust, if TLS may be opened.
     pub fn stores(&self) -> Option<Stores> {
-        self.authority.as_ref().map(Authority::stores)
+        self.run.authority.as_ref().map(Authority::stores)
     }
 
     /// What the agent means by connecting to `address`.
     pub fn destination(&self, address: SocketAddr) -> Destination {
-        match lock(&self.stand_ins).name(address.ip()) {
+        match lock(&self.run.stand_ins).name(address.ip()) {
             Some(name) => Destination { host: Host::Name(name.clone()), port: address.port() },
             None => address.into(),
         }
     }
-}
-
-/// A panic ends the process, so no lock is ever found poisoned.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

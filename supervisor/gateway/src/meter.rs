@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use agent_run_policy::quota::{Quota, Resource};
@@ -28,13 +28,14 @@ struct Meter {
     window: Option<Duration>,
     /// The user's and the host's may count the same thing.
     quotas: Vec<Quota>,
-    total: Mutex<u64>,
+    total: Arc<Mutex<u64>>,
     /// A rate is counted in a file, which the workspace's runs share and which outlives them.
     ledger: Option<File>,
 }
 
 impl Meters {
-    pub fn open(policy: &Policy) -> io::Result<Meters> {
+    /// What was counted `before` a reload still counts.
+    pub fn open(policy: &Policy, before: Option<&Meters>) -> io::Result<Meters> {
         let mut meters: Vec<Meter> = Vec::new();
         for quota @ Quota { resource, window, .. } in &policy.quotas {
             if let Some(meter) =
@@ -55,11 +56,12 @@ impl Meters {
                 ));
                 File::options().read(true).write(true).create(true).truncate(false).open(path)
             });
+            let earlier = before.and_then(|it| it.of(*resource).find(|it| it.window == *window));
             meters.push(Meter {
                 resource: *resource,
                 window: *window,
                 quotas: vec![quota.clone()],
-                total: Mutex::new(0),
+                total: earlier.map(|it| it.total.clone()).unwrap_or_default(),
                 ledger: ledger.transpose()?,
             });
         }

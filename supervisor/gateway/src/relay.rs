@@ -21,20 +21,21 @@ pub async fn relay(
     run_ended: impl Future<Output = ()>,
 ) {
     _ = (agent.set_nodelay(true), upstream.set_nodelay(true));
-    carry(agent, upstream, admit, run_ended).await;
+    carry(agent, upstream, admit, |_| {}, run_ended).await;
 }
 
-/// [`relay`], for streams that already send without delay.
+/// [`relay`], for streams that already send without delay. `arrived` sees what the server sends.
 pub(crate) async fn carry(
     mut agent: TcpStream,
     mut upstream: TcpStream,
     admit: impl FnMut(&[u8]) -> bool,
+    arrived: impl Fn(&[u8]),
     run_ended: impl Future<Output = ()>,
 ) {
     let ((from_agent, to_agent), (from_upstream, to_upstream)) = (agent.split(), upstream.split());
     let inbound = async {
         tokio::select! {
-            copied = copy(from_upstream, to_agent, |_| true) => copied,
+            copied = copy(from_upstream, to_agent, |bytes| { arrived(bytes); true }) => copied,
             () = run_ended => Ok(()),
         }
     };

@@ -4,13 +4,13 @@ use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use agent_run_policy::net::Destination;
 use agent_run_policy::secret::{Provider, Secret};
-use agent_run_policy::{Access, Judgement, Policy};
+use agent_run_policy::{Judgement, Policy};
 use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -48,6 +48,7 @@ struct Held {
     renewal: tokio::sync::Mutex<()>,
 }
 
+#[derive(Clone)]
 struct Value {
     text: String,
     read: Instant,
@@ -58,16 +59,19 @@ struct Value {
 }
 
 impl Secrets {
-    pub(crate) fn read(policy: &Arc<Policy>) -> Result<Secrets> {
+    /// The values from `before` a reload are still taken out of answers and of the record.
+    pub(crate) fn read(policy: &Arc<Policy>, before: Option<&Secrets>) -> Result<Secrets> {
         let hold = |secret: &Secret| {
             let (text, placeholder) = (fetch(secret, policy)?, secret.placeholder());
-            let mut value = Value {
+            let earlier =
+                before.and_then(|it| it.held.iter().find(|it| it.secret.name == secret.name));
+            let mut value = earlier.map(|it| lock(&it.value).clone()).unwrap_or(Value {
                 text: String::new(),
                 read: Instant::now(),
                 refused: false,
                 swaps: Vec::new(),
                 revision: 0,
-            };
+            });
             value.set(text, &placeholder);
             Ok(Held {
                 secret: secret.clone(),
@@ -110,7 +114,7 @@ impl Secrets {
         self.held.iter().fold(text.into(), |text, held| swap(&lock(&held.value).swaps, &text))
     }
 
-    fn bound_for<'a>(&'a self, destination: &'a Destination) -> impl Iterator<Item = &'a Held> {
+    fn bound_for(&self, destination: &Destination) -> impl Iterator<Item = &Held> {
         self.held.iter().filter(|it| it.secret.goes_to(destination))
     }
 
@@ -134,12 +138,14 @@ impl Secrets {
     }
 
     /// Puts real values in the place of placeholders. `confidential`: nobody can listen in.
+    /// Returns the secrets that it has used.
     pub(crate) async fn inject(
         &self,
         destination: &Destination,
         headers: &mut HeaderMap,
         confidential: bool,
-    ) -> Result<(), Judgement> {
+    ) -> Result<Vec<&Secret>, Judgement> {
+        let mut used = Vec::new();
         if self.any_goes_to(destination) {
             // Two halves of an echo would each get past.
             headers.remove(RANGE);
@@ -160,6 +166,7 @@ impl Secrets {
                     .current(held)
                     .await
                     .map_err(|error| held.secret.refusal(&format!("has expired: {error:#}")))?;
+                used.push(&held.secret);
                 (real, last) = (real.replace(&held.placeholder, &value), Some(held));
             }
             let Some(held) = last else { continue };
@@ -177,7 +184,7 @@ impl Secrets {
                 .map_err(|_| held.secret.refusal("cannot be put in a header"))?;
             header.set_sensitive(true);
         }
-        Ok(())
+        Ok(used)
     }
 
     async fn current(&self, held: &Held) -> Result<String> {
@@ -266,25 +273,9 @@ fn fetch(secret: &Secret, policy: &Policy) -> Result<String> {
     read().with_context(|| format!("{}: cannot read the secret {}", secret.origin, secret.name))
 }
 
-/// This runs on the host, so neither its directory nor its PATH may hold anything of the agent's.
 fn output_of(line: &str, policy: &Policy) -> Result<String> {
-    let search = policy.context.env.get(OsStr::new("PATH")).cloned().unwrap_or_default();
-    let is_safe = |directory: &std::path::PathBuf| {
-        let resolved = directory.canonicalize().ok().filter(|_| directory.is_absolute());
-        resolved.is_some_and(|it| {
-            [&it, directory].iter().all(|it| {
-                !policy.files.judge_host_file(&it.join("x"), Access::Write, false).allowed
-            })
-        })
-    };
-    let search = std::env::join_paths(std::env::split_paths(&search).filter(is_safe))?;
-    let mut child = Command::new("/bin/sh")
-        .args(["-c", line])
-        .current_dir("/")
-        .env("PATH", search)
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .spawn()?;
+    let mut child =
+        policy.host_command(line).stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
     let mut text = String::new();
     let read = child.stdout.take().context("no output")?.take(MAX_LEN).read_to_string(&mut text);
     let status = child.wait()?;

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use agent_run_policy::Judgement;
 use agent_run_policy::content::Scan;
-use agent_run_policy::{Action, Judgement};
+use agent_run_recorder::Action;
 use memchr::memmem;
 
 use crate::Connection;
@@ -46,7 +47,7 @@ pub struct Sieve {
     target: String,
     outbound: bool,
     pub swaps: Vec<Swap>,
-    /// Of the secrets, just before `swaps` was copied from them.
+    /// Of the secrets under this policy and the latest, just before `swaps` was copied from them.
     revision: u64,
     unswapped: Vec<u8>,
     scan: Option<Scan>,
@@ -65,7 +66,7 @@ impl Sieve {
             connection: connection.clone(),
             target: target.into(),
             outbound,
-            revision: gateway.secrets.revision(destination),
+            revision: 2 * gateway.secrets.revision(destination),
             swaps: if outbound { Vec::new() } else { gateway.secrets.swaps(destination) },
             unswapped: Vec::new(),
             scan: content.map(|it| it.scan()),
@@ -83,9 +84,11 @@ impl Sieve {
         if !self.swaps.is_empty() {
             // A long stream can outlast the value that it began with.
             let Connection { gateway, destination, .. } = &*self.connection;
-            let revision = gateway.secrets.revision(destination);
+            let both = [gateway, &gateway.latest()].map(Arc::clone);
+            let revision = both.iter().map(|it| it.secrets.revision(destination)).sum();
             if revision != self.revision {
-                (self.revision, self.swaps) = (revision, gateway.secrets.swaps(destination));
+                self.revision = revision;
+                self.swaps = both.iter().flat_map(|it| it.secrets.swaps(destination)).collect();
             }
         }
         self.unswapped.extend(piece);

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
@@ -26,10 +25,10 @@ impl Connection {
     pub(crate) async fn open_tls(
         &self,
         agent: Box<dyn Stream>,
-        upstream: TcpStream,
+        upstream: Box<dyn Stream>,
         mut offered: Vec<Vec<u8>>,
     ) -> io::Result<(Box<dyn Stream>, Upstream)> {
-        let authority = self.gateway.authority.as_ref().ok_or(io::ErrorKind::Unsupported)?;
+        let authority = self.gateway.run.authority.as_ref().ok_or(io::ErrorKind::Unsupported)?;
         let host = &self.destination.host;
         let name = if host.is_localhost_address() { "localhost".into() } else { host.to_string() };
         offered.retain(|it| it == HTTP_1 || it == HTTP_2);
@@ -83,6 +82,7 @@ impl Connection {
                 .forward(Box::new(agent), Upstream { stream: Ok(Box::new(server)), ..upstream })
                 .await;
         }
+        let _sending = self.passage.sending();
         let ((mut from_agent, mut to_agent), (mut from_server, mut to_server)) =
             (tokio::io::split(agent), tokio::io::split(server));
         let outbound = async {

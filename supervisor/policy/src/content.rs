@@ -10,7 +10,7 @@ use crate::net::{Destination, Pattern};
 use crate::{Error, Judgement, Key, Origin};
 
 /// Formats that their issuers have made recognisable.
-const KNOWN_KEYS: [(&str, &str); 10] = [
+pub const KNOWN_KEYS: [(&str, &str); 10] = [
     ("a private key", "-----BEGIN[ +A-Z]{0,20}PRIVATE[ +]KEY"),
     ("an AWS access key", r"(\b|\\[nrt]|%[0-9A-Fa-f]{2})(AKIA|ASIA)[A-Z2-7]{16}\b"),
     ("a GitHub token", "gh[pousr]_[A-Za-z0-9]{36}|github_pat_[A-Za-z0-9_]{60}"),

@@ -8,6 +8,10 @@ use std::path::{Path, PathBuf};
 use crate::Error;
 
 pub const PROJECT_POLICY: &str = "agent-run.toml";
+/// Holds the record of the runs that the daemon keeps.
+pub const DAEMON_STATE: &str = "/var/lib/agent-run";
+/// Holds the daemon's socket.
+pub const DAEMON_RUNTIME: &str = "/run/agent-run";
 
 #[derive(Clone, Debug, Default)]
 pub struct Context {
@@ -28,13 +32,14 @@ pub struct Context {
 
 impl Context {
     /// The directories that no run may reach, including where other invocations keep theirs.
-    pub(crate) fn sealed(&self) -> [PathBuf; 5] {
+    pub(crate) fn sealed(&self) -> [PathBuf; 6] {
         [
             self.state_dir.clone(),
             self.cache_dir.clone(),
             self.home.join(".local/state/agent-run"),
             self.home.join(".cache/agent-run"),
-            "/var/lib/agent-run".into(),
+            DAEMON_STATE.into(),
+            DAEMON_RUNTIME.into(),
         ]
     }
 

@@ -4,12 +4,14 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Context, Error};
 
 const MAX_LEN: usize = 4096;
 const MAX_ALTERNATIVES: usize = 256;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Token {
     Byte(u8),
     /// One character.
@@ -19,7 +21,7 @@ pub enum Token {
 }
 
 /// A set of characters, in which those beyond ASCII are all in or all out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Class {
     ascii: u128,
     beyond: bool,
@@ -40,7 +42,7 @@ pub(crate) fn continues(byte: u8) -> bool {
 }
 
 /// A glob for one argument or name. `/` is an ordinary character here.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Word(pub(crate) Vec<Vec<Token>>);
 
 impl Word {
@@ -58,7 +60,7 @@ impl Word {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Part {
     Name(Vec<Token>),
     /// `**`: any number of components. Never last, since a match covers all beneath it anyway.
@@ -75,7 +77,7 @@ impl Part {
 }
 
 /// One alternative of a path rule: an absolute literal path, then the components with wildcards.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PathGlob {
     pub prefix: PathBuf,
     pub rest: Vec<Part>,
@@ -132,7 +134,7 @@ impl PathGlob {
 }
 
 /// A glob for the path of a URL. It covers what is beneath a match only where it ends in `**`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct UrlGlob(Vec<Vec<Part>>);
 
 impl UrlGlob {

@@ -16,8 +16,13 @@ use crate::{Context, Error, Key, Mode, Origin, PROJECT_POLICY, Rule};
 
 pub(crate) const HOST_POLICY: &str = "/etc/agent-run/host.toml";
 
-const BUILTIN: [(&str, &str); 4] = [
+const FLAGS: &str = "command-line";
+
+const BUILTIN: [(&str, &str); 7] = [
+    ("readonly", include_str!("../../../policies/readonly.toml")),
     ("default", include_str!("../../../policies/default.toml")),
+    ("supervised", include_str!("../../../policies/supervised.toml")),
+    ("permissive", include_str!("../../../policies/permissive.toml")),
     ("workspace", include_str!("../../../policies/workspace.toml")),
     ("git", include_str!("../../../policies/git.toml")),
     ("credentials", include_str!("../../../policies/credentials.toml")),
@@ -35,6 +40,8 @@ pub struct Selection {
     /// Whether the workspace's `agent-run.toml` is a layer, if there is one.
     pub project: bool,
     pub flags: Vec<(Key, String)>,
+    /// Whether to open the walls as far as `learn` does.
+    pub learning: bool,
 }
 
 /// A project's policy, and what `agent-run trust` stores for it.
@@ -99,6 +106,15 @@ impl Layers {
             sources.push(layer.source);
         }
         document.merge(flags(&selection.flags, context)?);
+        if selection.learning {
+            let source = Source::new(
+                "builtin/learn.toml".into(),
+                crate::learn::open_walls(),
+                SourceKind::Builtin,
+            );
+            document.merge(Document::parse(&source)?);
+            sources.push(source);
+        }
         if let Some(rule) = document.rules.get(MAX_RULES) {
             return Err(too_big(format!("more than {MAX_RULES} rules")).at(&rule.origin));
         }
@@ -108,6 +124,23 @@ impl Layers {
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.sources.iter().map(|source| source.name.as_str())
+    }
+
+    /// Each layer's name and text, the command line's and the host's among them.
+    pub fn texts(&self) -> Vec<(String, String)> {
+        let flags =
+            self.document.rules.iter().filter(|it| it.origin.source.kind == SourceKind::Flags);
+        let flags: String = flags.map(|rule| format!("{rule}\n")).collect();
+        let layers = self.sources.iter().map(|source| (source.name.clone(), source.text.clone()));
+        layers.chain((!flags.is_empty()).then(|| (FLAGS.into(), flags))).collect()
+    }
+
+    /// The user's last file, which has the last word in each of its lists, and its text.
+    pub fn last_file(&self) -> Option<(&Path, &str)> {
+        self.sources.iter().rev().find_map(|source| match &source.kind {
+            SourceKind::File(path) if source.name != HOST_POLICY => Some((&**path, &*source.text)),
+            _ => None,
+        })
     }
 
     pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
@@ -120,7 +153,7 @@ impl Layers {
 
 fn flags(flags: &[(Key, String)], context: &Context) -> Result<Document, Error> {
     let lines: Vec<_> = flags.iter().map(|(_, text)| text.replace('\n', " ")).collect();
-    let source = Source::new("command-line".into(), lines.join("\n"), SourceKind::Flags);
+    let source = Source::new(FLAGS.into(), lines.join("\n"), SourceKind::Flags);
     let mut document = Document::default();
     let mut start = 0;
     for (key, text) in flags {
@@ -190,11 +223,7 @@ impl<'a> Loader<'a> {
         let name = name.trim();
         if let Some(&(name, text)) = BUILTIN.iter().find(|(builtin, _)| *builtin == name) {
             return self.layer(name.into(), |_| {
-                Ok(Source::new(
-                    format!("builtin/{name}.toml"),
-                    text.into(),
-                    SourceKind::Builtin(name),
-                ))
+                Ok(Source::new(format!("builtin/{name}.toml"), text.into(), SourceKind::Builtin))
             });
         }
         let path = base.join(expand_literal(name, self.context)?);

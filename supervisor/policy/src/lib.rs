@@ -9,6 +9,7 @@ mod automaton;
 pub mod content;
 mod context;
 mod document;
+mod edit;
 mod env;
 mod error;
 pub mod exec;
@@ -18,11 +19,14 @@ pub mod glob;
 mod init;
 mod judgement;
 mod layers;
+pub mod learn;
+pub mod limits;
 mod lint;
 pub mod net;
 mod policy;
 mod question;
 pub mod quota;
+mod reload;
 mod resolve;
 mod rule;
 pub mod secret;
@@ -30,14 +34,20 @@ mod text;
 pub mod view;
 
 pub use agent_run_matcher::Access;
-pub use automaton::{Automaton, Unstored};
-pub use context::{Context, PROJECT_POLICY, find_workspace};
-pub use document::{Mode, OnViolation};
+pub use automaton::{Automaton, Lane, Unstored};
+pub use context::{Context, DAEMON_RUNTIME, DAEMON_STATE, PROJECT_POLICY, find_workspace};
+pub use document::{Approvals, Level, Mode, OnViolation};
+pub use edit::add_lines;
 pub use error::Error;
 pub use init::starter_policy;
-pub use judgement::{Action, Judgement};
+pub use judgement::{Action, Judgement, Verdict};
 pub use layers::{Layers, Selection, Trust};
 pub use policy::Policy;
 pub use question::{Expectation, Question};
 pub use rule::{Key, Origin, Rule};
 pub use text::{is_unsafe, printable};
+
+/// A panic ends the process, so no lock is ever found poisoned.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

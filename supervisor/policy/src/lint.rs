@@ -50,7 +50,7 @@ impl Policy {
 
     fn path_warning(&self, index: usize, Listed { list, rule, globs }: &Listed) -> Option<Error> {
         let access = match list {
-            List::Read | List::Deny => Access::Read,
+            List::Read | List::Ask | List::Deny => Access::Read,
             List::Write | List::Readonly => Access::Write,
             _ => return None,
         };

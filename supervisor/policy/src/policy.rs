@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
 
 use agent_run_matcher::{Access, Ruling};
+use serde::{Deserialize, Serialize};
 
 use crate::content::ContentRules;
 use crate::exec::ExecRules;
@@ -14,34 +17,64 @@ use crate::files::grant::{
 use crate::files::{self, FileRules};
 use crate::git::Repository;
 use crate::glob::PathGlob;
-use crate::net::NetRules;
+use crate::limits::Limits;
+use crate::net::{Client, NetRules};
 use crate::quota::{Quota, Resource};
 use crate::resolve::Resolver;
 use crate::secret::{Provider, Secret};
 use crate::view::{Planner, View};
-use crate::{Context, Error, Expectation, Judgement, Key, Layers, Mode, OnViolation, Rule, env};
+use crate::{
+    Approvals, Context, Error, Expectation, Judgement, Key, Layers, Level, Mode, OnViolation,
+    Origin, Rule, Verdict, env,
+};
 
-#[derive(Debug)]
+/// What is serialised is what a broker needs at a reload. It has the view already.
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Policy {
     pub mode: Mode,
     pub on_violation: OnViolation,
+    pub level: Level,
     pub files: FileRules,
     pub exec: ExecRules,
     pub net: NetRules,
+    #[serde(skip)]
+    pub view: Arc<View>,
+    #[serde(skip)]
     pub secrets: Vec<Secret>,
+    #[serde(skip)]
     pub content: Option<ContentRules>,
     /// The user's and the host's, all of which bind.
+    #[serde(skip)]
     pub quotas: Vec<Quota>,
+    #[serde(skip)]
+    pub limits: Limits,
+    #[serde(skip)]
+    pub approvals: Approvals,
+    /// Where the daemon is required, if it is.
+    #[serde(skip)]
+    pub requires_daemon: Option<Origin>,
+    #[serde(skip)]
     pub env: BTreeMap<OsString, OsString>,
-    pub view: View,
+    #[serde(skip)]
     pub expectations: Vec<Expectation>,
     /// Every rule that a layer wrote, the host's last.
+    #[serde(skip)]
     pub rules: Vec<Rule>,
+    #[serde(skip)]
     pub context: Context,
 }
 
 impl Policy {
     pub fn compile(layers: &Layers, context: Context) -> Result<Policy, Error> {
+        Policy::compile_for(layers, context, |planned| Ok(planned.into()))
+    }
+
+    /// `walls` turns the view that the policy calls for into the one that it gets.
+    pub(crate) fn compile_for(
+        layers: &Layers,
+        context: Context,
+        walls: impl FnOnce(View) -> Result<Arc<View>, Error>,
+    ) -> Result<Policy, Error> {
         let documents @ [document, ceiling] = [&layers.document, &layers.ceiling];
         let resolver = Resolver::default();
         let identity = document.git_identity == Some(true) && ceiling.git_identity != Some(false);
@@ -93,7 +126,7 @@ impl Policy {
                 [denied_paths(&document.rules).into(), repository.ignores(&context)].concat();
             planner.add_default_text(&home.path.join(".config/git/ignore"), ignores);
         }
-        let view = planner.finish(&home);
+        let view = walls(planner.finish(&home))?;
 
         let expectations = documents
             .iter()
@@ -105,6 +138,12 @@ impl Policy {
                 None => document.mode.as_ref().map(|(mode, _)| *mode).unwrap_or_default(),
             },
             on_violation: document.on_violation.max(ceiling.on_violation).unwrap_or_default(),
+            level: document.level.max(ceiling.level).unwrap_or_default(),
+            limits: document.limits.within(&ceiling.limits),
+            approvals: ceiling.approvals.clone().or(&document.approvals),
+            requires_daemon: documents.iter().find_map(|it| {
+                it.requires_daemon.clone().and_then(|(required, origin)| required.then_some(origin))
+            }),
             files: files::compile(layers, &paths, &exec, &secrets, &view, &context, &resolver)?,
             env: env::compile(documents, &secrets, &view, &context)?,
             expectations: expectations.collect::<Result<_, _>>()?,
@@ -131,7 +170,42 @@ impl Policy {
             && self.audits()
             && !open
             && !self.files.automaton.walk(path).in_scratch();
-        Judgement { firm: judgement.firm || walled, ..judgement }
+        if walled { judgement.walled() } else { judgement }
+    }
+
+    /// Whether the broker must see every read, whichever decider is in use: a hook can neither hold
+    /// a call nor promise to report it.
+    pub fn holds_reads(&self) -> bool {
+        self.on_violation != OnViolation::Deny || self.level == Level::All || self.files.asks()
+    }
+
+    /// The client that runs any of these executables.
+    pub fn client(&self, executables: &[OsString]) -> Client {
+        self.net.client(executables.iter().map(Into::into).collect(), &self.files)
+    }
+
+    /// One of the policy's own commands. It runs on the host, so neither its directory nor its PATH
+    /// may hold anything of the agent's.
+    pub fn host_command(&self, line: &str) -> Command {
+        let is_safe = |directory: &PathBuf| {
+            let resolved = directory.canonicalize().ok().filter(|_| directory.is_absolute());
+            resolved.is_some_and(|it| {
+                [&it, directory].iter().all(|it| {
+                    self.files.judge_host_file(&it.join("x"), Access::Write, false).verdict()
+                        == Verdict::Deny
+                })
+            })
+        };
+        let search = self.context.var("PATH").cloned().unwrap_or_default();
+        let search = std::env::join_paths(std::env::split_paths(&search).filter(is_safe));
+        let mut command = Command::new("/bin/sh");
+        command.args(["-c", line]).current_dir("/").env("PATH", search.unwrap_or_default());
+        command
+    }
+
+    /// Whether anything may be asked of a person.
+    pub fn asks(&self) -> bool {
+        self.rules.iter().any(|rule| rule.key.asks())
     }
 
     pub fn audits(&self) -> bool {

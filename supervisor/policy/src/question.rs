@@ -9,7 +9,7 @@ use crate::exec::{DEFAULT_PATH, HEAD_LEN, Program, find_program, is_program};
 use crate::glob::expand_literal;
 use crate::net::{Destination, Host, Pattern, UrlPath};
 use crate::resolve::{Kind, Resolved, Resolver};
-use crate::{Access, Action, Context, Error, Judgement, Key, Policy, Rule};
+use crate::{Access, Action, Context, Error, Judgement, Key, Policy, Rule, Verdict};
 
 #[derive(Clone, Debug)]
 pub enum Question {
@@ -110,14 +110,18 @@ fn one_destination(text: &str) -> Result<Destination, Error> {
 pub struct Expectation {
     pub rule: Rule,
     pub question: Question,
-    pub allowed: bool,
+    pub verdict: Verdict,
 }
 
 impl Expectation {
     /// `None` if `rule` is from another list.
     pub(crate) fn parse(rule: &Rule, context: &Context) -> Option<Result<Expectation, Error>> {
-        let allowed =
-            [Key::ExpectDeny, Key::ExpectAllow].iter().position(|key| *key == rule.key)? == 1;
+        let verdict = match rule.key {
+            Key::ExpectAllow => Verdict::Allow,
+            Key::ExpectAsk => Verdict::Ask,
+            Key::ExpectDeny => Verdict::Deny,
+            _ => return None,
+        };
         let (verb, target) = rule.text.split_once(char::is_whitespace).unwrap_or((&rule.text, ""));
         let question =
             match Action::ALL.into_iter().find(|action| action.name() == verb && !rule.negated) {
@@ -143,7 +147,7 @@ impl Expectation {
             };
         Some(
             question
-                .map(|question| Expectation { rule: rule.clone(), question, allowed })
+                .map(|question| Expectation { rule: rule.clone(), question, verdict })
                 .map_err(|error| error.at(&rule.origin)),
         )
     }
@@ -156,7 +160,7 @@ impl Policy {
             Question::File(access, path) => {
                 self.answer_file(&resolver.resolve(path).path, *access, &resolver)
             }
-            Question::Exec(program, args) => self.answer_exec(program, args, &resolver),
+            Question::Exec(program, args) => self.answer_exec(program, args, &resolver, false),
             Question::Socket(path) => self.net.judge_unix(&resolver.resolve(path).path),
             Question::Datagram(destination) => self.net.judge_udp(destination),
             Question::Connect(destination, program)
@@ -179,6 +183,17 @@ impl Policy {
                     })
                     .unwrap_or(judgement)
             }
+        }
+    }
+
+    /// The same for something that a run has done. A program that the host does not have, in a
+    /// directory that a run has for itself, was the run's own.
+    pub fn rejudge(&self, question: &Question) -> Judgement {
+        match question {
+            Question::Exec(program, args) => {
+                self.answer_exec(program, args, &Resolver::default(), true)
+            }
+            other => self.answer(other),
         }
     }
 
@@ -205,7 +220,7 @@ impl Policy {
                 self.files.judge_host_file(&path, Access::Read, is_program(&path))
             }
         };
-        (!judgement.allowed).then_some((path, Judgement { firm: true, ..judgement }))
+        (!judgement.allowed).then_some((path, judgement.walled()))
     }
 
     /// The question is about the host's file, unless the path names nothing of the host's.
@@ -228,9 +243,7 @@ impl Policy {
             );
         }
         match self.files.private_directory(path) {
-            Some(_) => {
-                Judgement { firm: true, ..self.files.judge_host_file(path, access, program) }
-            }
+            Some(_) => self.files.judge_host_file(path, access, program).walled(),
             None => self.explain(path, access, program, self.files.ruling(path, access, program)),
         }
     }
@@ -246,13 +259,20 @@ impl Policy {
             .unwrap_or_else(|| Path::new("/usr/bin").join(program))
     }
 
-    fn answer_exec(&self, program: &Path, args: &[OsString], resolver: &Resolver) -> Judgement {
+    fn answer_exec(
+        &self,
+        program: &Path,
+        args: &[OsString],
+        resolver: &Resolver,
+        has_run: bool,
+    ) -> Judgement {
         let called = self.locate_program(program, resolver);
         let look = |called: &OsStr| {
             let paths = chain(&self.context.cwd.join(called), resolver);
             let mut head = Vec::new();
             if let Some(file) = paths.last() {
-                if self.files.private_directory(file).is_some() {
+                let is_own = |key| has_run && (key == Key::Cache || !file.exists());
+                if self.files.private_directory(file).is_some_and(|(_, key)| !is_own(key)) {
                     return Err(self.files.judge_host_file(file, Access::Read, true));
                 }
                 if is_program(file) {

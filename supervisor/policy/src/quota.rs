@@ -44,18 +44,7 @@ impl Quota {
             Some("day") => Some(86_400),
             Some(_) => return None,
         };
-        const SIZES: [(&str, u64); 8] = [
-            ("", 1),
-            ("b", 1),
-            ("kb", 1000),
-            ("mb", 1_000_000),
-            ("gb", 1_000_000_000),
-            ("kib", 1 << 10),
-            ("mib", 1 << 20),
-            ("gib", 1 << 30),
-        ];
-        let amount =
-            scaled(amount, if resource == Resource::Upload { &SIZES } else { &SIZES[..1] })?;
+        let amount = if resource == Resource::Upload { size(amount) } else { count(amount) }?;
         Some(Quota {
             resource,
             amount,
@@ -74,8 +63,27 @@ impl Quota {
 }
 
 /// `90s`, `30m`, `12h` or `7d`.
-pub(crate) fn duration(text: &str) -> Option<Duration> {
+pub fn duration(text: &str) -> Option<Duration> {
     scaled(text, &[("s", 1), ("m", 60), ("h", 3600), ("d", 86_400)]).map(Duration::from_secs)
+}
+
+/// `4096`, `50MB` or `4GiB`, in bytes.
+pub fn size(text: &str) -> Option<u64> {
+    const UNITS: [(&str, u64); 8] = [
+        ("", 1),
+        ("b", 1),
+        ("kb", 1000),
+        ("mb", 1_000_000),
+        ("gb", 1_000_000_000),
+        ("kib", 1 << 10),
+        ("mib", 1 << 20),
+        ("gib", 1 << 30),
+    ];
+    scaled(text, &UNITS)
+}
+
+pub(crate) fn count(text: &str) -> Option<u64> {
+    scaled(text, &[("", 1)])
 }
 
 /// A whole number, then one of `units` in any letter case.

@@ -5,18 +5,21 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 /// The text of one layer.
 #[derive(Debug)]
 pub struct Source {
     pub name: String,
     pub text: String,
     pub kind: SourceKind,
+    first_line: usize,
     line_starts: Vec<usize>,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SourceKind {
-    Builtin(&'static str),
+    Builtin,
     /// A file, by the absolute path that it was read through.
     File(PathBuf),
     Flags,
@@ -27,12 +30,13 @@ pub enum SourceKind {
 impl Source {
     pub fn new(name: String, text: String, kind: SourceKind) -> Arc<Source> {
         let line_starts = text.match_indices('\n').map(|(at, _)| at + 1).collect();
-        Arc::new(Source { name, text, kind, line_starts })
+        Arc::new(Source { name, text, kind, first_line: 1, line_starts })
     }
 }
 
 /// A span of a layer. It displays as `file:line`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(from = "Citation", into = "Citation")]
 pub struct Origin {
     pub(crate) source: Arc<Source>,
     pub(crate) span: Range<usize>,
@@ -40,61 +44,93 @@ pub struct Origin {
 
 impl Origin {
     pub fn is_builtin(&self) -> bool {
-        matches!(self.source.kind, SourceKind::Builtin(_) | SourceKind::Guard)
+        matches!(self.source.kind, SourceKind::Builtin | SourceKind::Guard)
     }
 
     pub(crate) fn is_hosts(&self) -> bool {
         self.source.name == crate::layers::HOST_POLICY
     }
 
-    pub(crate) fn is_in(&self, builtin: &'static str) -> bool {
-        self.source.kind == SourceKind::Builtin(builtin)
+    pub(crate) fn is_in(&self, builtin: &str) -> bool {
+        let name =
+            self.source.name.strip_prefix("builtin/").and_then(|it| it.strip_suffix(".toml"));
+        self.source.kind == SourceKind::Builtin && name == Some(builtin)
+    }
+
+    fn line(&self) -> usize {
+        let Source { first_line, line_starts, .. } = &*self.source;
+        first_line + line_starts.partition_point(|&start| start <= self.span.start)
+    }
+}
+
+/// An origin as another process gets it: without the text.
+#[derive(Serialize, Deserialize)]
+struct Citation(String, SourceKind, usize);
+
+impl From<Origin> for Citation {
+    fn from(origin: Origin) -> Citation {
+        Citation(origin.source.name.clone(), origin.source.kind.clone(), origin.line())
+    }
+}
+
+impl From<Citation> for Origin {
+    fn from(Citation(name, kind, first_line): Citation) -> Origin {
+        let source =
+            Source { name, text: String::new(), kind, first_line, line_starts: Vec::new() };
+        Origin { source: source.into(), span: 0..0 }
     }
 }
 
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let line = self.source.line_starts.partition_point(|&start| start <= self.span.start) + 1;
-        write!(f, "{}:{line}", self.source.name)
+        write!(f, "{}:{}", self.source.name, self.line())
     }
 }
 
 /// The keys whose value is a list of rules.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Key {
     Read,
     Write,
     Readonly,
+    Ask,
     Deny,
     Private,
     Cache,
     ExecAllow,
+    ExecAsk,
     ExecDeny,
     NetAllow,
+    NetAsk,
     NetDeny,
     ContentDeny,
     ContentHosts,
     EnvPass,
     ExpectAllow,
+    ExpectAsk,
     ExpectDeny,
 }
 
 impl Key {
-    pub const ALL: [Key; 15] = [
+    pub const ALL: [Key; 19] = [
         Key::Read,
         Key::Write,
         Key::Readonly,
+        Key::Ask,
         Key::Deny,
         Key::Private,
         Key::Cache,
         Key::ExecAllow,
+        Key::ExecAsk,
         Key::ExecDeny,
         Key::NetAllow,
+        Key::NetAsk,
         Key::NetDeny,
         Key::ContentDeny,
         Key::ContentHosts,
         Key::EnvPass,
         Key::ExpectAllow,
+        Key::ExpectAsk,
         Key::ExpectDeny,
     ];
 
@@ -103,33 +139,41 @@ impl Key {
             Key::Read => "files.read",
             Key::Write => "files.write",
             Key::Readonly => "files.readonly",
+            Key::Ask => "files.ask",
             Key::Deny => "files.deny",
             Key::Private => "files.private",
             Key::Cache => "files.cache",
             Key::ExecAllow => "exec.allow",
+            Key::ExecAsk => "exec.ask",
             Key::ExecDeny => "exec.deny",
             Key::NetAllow => "net.allow",
+            Key::NetAsk => "net.ask",
             Key::NetDeny => "net.deny",
             Key::ContentDeny => "content.deny",
             Key::ContentHosts => "content.hosts",
             Key::EnvPass => "env.pass",
             Key::ExpectAllow => "expect.allow",
+            Key::ExpectAsk => "expect.ask",
             Key::ExpectDeny => "expect.deny",
         }
     }
 
     /// Whether an entry of this list takes something away.
     pub(crate) fn restricts(self) -> bool {
-        matches!(self, Key::Readonly | Key::Deny | Key::ExecDeny | Key::NetDeny)
+        self.asks() || matches!(self, Key::Readonly | Key::Deny | Key::ExecDeny | Key::NetDeny)
+    }
+
+    pub(crate) fn asks(self) -> bool {
+        matches!(self, Key::Ask | Key::ExecAsk | Key::NetAsk)
     }
 
     /// A line of TOML that adds `entry` to this list.
-    pub(crate) fn line(self, entry: &str) -> String {
+    pub fn line(self, entry: &str) -> String {
         format!("{} = [{}]", self.name(), crate::text::toml_string(entry))
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Rule {
     pub key: Key,
     /// The entry, without its `!` and surrounding spaces.
@@ -157,6 +201,11 @@ impl Rule {
     pub(crate) fn guard(key: Key, reason: &str) -> Rule {
         let source = Source::new("agent-run".into(), reason.into(), SourceKind::Guard);
         Rule::new(key, reason, Origin { source, span: 0..0 })
+    }
+
+    /// Whether the walls must let a match be changed. What is asked about may be approved.
+    pub(crate) fn may_write(&self) -> bool {
+        matches!(self.key, Key::Write | Key::Ask) && !self.negated
     }
 
     /// Whether a match lets the agent do more.

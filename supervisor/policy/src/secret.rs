@@ -86,6 +86,11 @@ impl Secret {
         !self.exposed && self.hosts.iter().any(|it| it.matches(destination, true))
     }
 
+    pub fn grant(&self) -> Judgement {
+        let reason = format!("secrets.{}", self.name);
+        Judgement { rule: self.origin.to_string(), ..Judgement::unruled(&reason) }
+    }
+
     pub fn refusal(&self, why: &str) -> Judgement {
         Judgement::firmly(&self.origin, format!("the secret {} {why}", self.name))
     }

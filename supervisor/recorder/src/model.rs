@@ -1,53 +1,229 @@
 //! What the record holds.
 
-use jiff::Timestamp;
-use serde::Serialize;
+use std::ffi::OsString;
+use std::fmt;
 
-#[derive(Clone, Debug, Serialize)]
-pub struct Run {
+use agent_run_policy::{Access, Context, Judgement, Level, Mode, Question, Verdict};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
+
+use crate::key::{Digest, Hex, Signature};
+
+/// What is known of a run when it starts.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Start {
     pub id: String,
     pub name: Option<String>,
     pub started: Timestamp,
-    /// `None` while it runs, and if its supervisor was killed.
-    pub ended: Option<Timestamp>,
-    pub status: Option<i32>,
     pub uid: u32,
     pub command: Vec<String>,
     pub workspace: String,
     /// The policy's layers, in order.
     pub policy: Vec<String>,
+    /// `None`, like `mode` and `level`, for a run that was recorded in format 1.
+    pub policy_digest: Option<Digest>,
+    pub mode: Option<Mode>,
+    pub level: Option<Level>,
     pub decider: String,
-    /// How many events happened that could not be recorded.
-    pub lost: i64,
+    /// What enforced the policy, such as `landlock-6`.
+    pub enforcers: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct End {
+    pub ended: Timestamp,
+    pub status: i32,
+    pub outcome: Outcome,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Verdict {
-    Allow,
-    Deny,
+pub enum Outcome {
+    /// The command ended, by itself or by a signal.
+    Exited,
+    /// By a person, or for a violation.
+    Killed,
+    Limit,
+    /// `agent-run` could not go on.
+    Failed,
 }
 
-impl Verdict {
-    pub fn of(allowed: bool) -> Verdict {
-        if allowed { Verdict::Allow } else { Verdict::Deny }
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Running,
+    Ended,
+    /// Its supervisor died, or could no longer write.
+    Crashed,
+}
 
-    pub fn name(self) -> &'static str {
-        match self {
-            Verdict::Allow => "allow",
-            Verdict::Deny => "deny",
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Run {
+    /// From 1, with none left out.
+    pub number: i64,
+    #[serde(flatten)]
+    pub start: Start,
+    pub signature: Signature,
+    pub state: State,
+    /// These are `None` until it has ended.
+    pub ended: Option<Timestamp>,
+    pub status: Option<i32>,
+    pub outcome: Option<Outcome>,
+    pub events: Option<i64>,
+    pub seal: Option<Signature>,
+    /// How many denials were enforced and could not be recorded.
+    pub lost: i64,
+    /// Where its chain now begins, if older events have been pruned.
+    pub pruned: Option<Mark>,
+}
+
+/// A signed place in a run's chain.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mark {
+    pub position: i64,
+    pub hash: Digest,
+    pub signature: Signature,
+}
+
+/// Each layer's name and text, redacted.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct PolicyText(pub Vec<(String, String)>);
+
+impl PolicyText {
+    pub fn digest(&self) -> Digest {
+        Hex(Sha256::digest(json(self)).into())
+    }
+}
+
+macro_rules! actions {
+    ($($(#[$doc:meta])* $variant:ident $name:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        pub enum Action { $($(#[$doc])* #[serde(rename = $name)] $variant,)* }
+
+        impl Action {
+            pub const ALL: &[Action] = &[$(Action::$variant,)*];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Action::$variant => $name,)* }
+            }
+        }
+    };
+}
+
+actions! {
+    Read "read",
+    Write "write",
+    Exec "exec",
+    Connect "connect",
+    Request "request",
+    /// The end of a connection.
+    Close "close",
+    /// A secret's value went into a request.
+    Secret "secret",
+    Pause "pause",
+    Resume "resume",
+    Kill "kill",
+    /// The target is the new policy's digest.
+    Reload "reload",
+    Limit "limit",
+    /// `count` denials were enforced here, and could not be reported.
+    Gap "gap",
+}
+
+impl From<agent_run_policy::Action> for Action {
+    fn from(action: agent_run_policy::Action) -> Action {
+        use agent_run_policy::Action as Judged;
+        match action {
+            Judged::Read => Action::Read,
+            Judged::Write => Action::Write,
+            Judged::Exec => Action::Exec,
+            Judged::Connect => Action::Connect,
+            Judged::Request => Action::Request,
         }
     }
 }
 
-#[derive(Clone, Debug, Serialize)]
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Change {
+    Create,
+    /// Opened for writing, or cut short.
+    Modify,
+    Delete,
+    Rename,
+    Link,
+    Symlink,
+    Mkdir,
+    /// Its mode, owner, times or attributes.
+    Metadata,
+}
+
+impl Change {
+    /// Whether [`Detail::from`] is a name that was changed too.
+    pub fn takes_two_names(self) -> bool {
+        matches!(self, Change::Rename | Change::Link)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Change::Create => "create",
+            Change::Modify => "modify",
+            Change::Delete => "delete",
+            Change::Rename => "rename",
+            Change::Link => "link",
+            Change::Symlink => "symlink",
+            Change::Mkdir => "mkdir",
+            Change::Metadata => "metadata",
+        }
+    }
+}
+
+/// What only some events have. A field that is added must be left out of the JSON when it is
+/// `None`, or the hashes of earlier events would change.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Detail {
+    /// Of an exec: the nearest ancestor that has itself run a program.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parent: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub change: Option<Change>,
+    /// A renamed or linked file's other name, a symlink's target, or the symlink by which a file was read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from: Option<String>,
+    /// Of a closed connection, in bytes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sent: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub received: Option<u64>,
+    /// Of a closed connection: whether its requests were seen.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub opened: Option<bool>,
+    /// Where a secret went.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub to: Option<String>,
+    /// The id of the question that this asks or answers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub question: Option<String>,
+    /// Who answered, paused, resumed, killed or reloaded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub by: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Event {
     pub time: Timestamp,
-    /// As the run numbers it.
+    /// As the run numbers it, or 0.
     pub pid: u32,
     pub program: String,
-    pub action: agent_run_policy::Action,
+    pub action: Action,
     pub target: String,
     pub verdict: Verdict,
     /// False for a denial that audit mode let through.
@@ -57,20 +233,111 @@ pub struct Event {
     pub reason: String,
     /// The lines of policy that would allow it.
     pub fix: Option<String>,
+    /// How many times it happened, from `time` on.
+    pub count: u32,
+    pub detail: Detail,
 }
 
-#[derive(Clone, Debug, Serialize)]
+impl Event {
+    /// Something that has just happened once, and is no process's doing.
+    pub fn new(action: Action, target: String, judgement: Judgement) -> Event {
+        Event {
+            time: Timestamp::now(),
+            pid: 0,
+            program: String::new(),
+            action,
+            target,
+            verdict: judgement.verdict(),
+            enforced: true,
+            rule: judgement.rule,
+            reason: judgement.reason,
+            fix: judgement.fix,
+            count: 1,
+            detail: Detail::default(),
+        }
+    }
+
+    /// What a policy would be asked, if this is a verdict that its lists alone gave. A wall, a limit,
+    /// a content rule or a person may decide otherwise each time.
+    pub fn question(&self, context: &Context) -> Option<Question> {
+        const BY_LISTS: [&str; 6] =
+            ["files.", "exec.", "net.", "nothing allows", "hidden:", "the host's policy"];
+        BY_LISTS.iter().find(|start| self.reason.starts_with(**start))?;
+        let words =
+            || shlex::split(&self.target).map(|words| words.into_iter().map(OsString::from));
+        let (action, words): (_, Vec<OsString>) = match self.action {
+            Action::Read => return Some(Question::File(Access::Read, self.target.clone().into())),
+            Action::Write => {
+                return Some(Question::File(Access::Write, self.target.clone().into()));
+            }
+            Action::Exec => {
+                return words()
+                    .and_then(|mut it| Some(Question::Exec(it.next()?.into(), it.collect())));
+            }
+            Action::Connect if let Some(path) = self.target.strip_prefix("unix:") => {
+                return Some(Question::Socket(path.into()));
+            }
+            Action::Connect => {
+                (agent_run_policy::Action::Connect, vec![self.target.clone().into()])
+            }
+            Action::Request => (
+                agent_run_policy::Action::Request,
+                self.target.splitn(2, ' ').map(Into::into).collect(),
+            ),
+            _ => return None,
+        };
+        let question = Question::new(action, &words, &context.workspace, context).ok()?;
+        Some(question.for_program(Some(self.program.clone().into())))
+    }
+
+    /// The path or host that the event is about.
+    pub fn subject(&self) -> &str {
+        subject(self.action.name(), &self.target)
+    }
+}
+
+pub(crate) fn subject<'a>(action: &str, target: &'a str) -> &'a str {
+    let host = |destination: &'a str| {
+        let destination = destination.strip_prefix("udp:").unwrap_or(destination);
+        destination.rsplit_once(':').map_or(destination, |(host, _)| host.trim_matches(['[', ']']))
+    };
+    match action {
+        "exec" => match target.strip_prefix('\'') {
+            Some(quoted) => quoted.split('\'').next(),
+            None => target.split(' ').next(),
+        }
+        .unwrap_or(target),
+        "connect" | "close" => target.strip_prefix("unix:").unwrap_or_else(|| host(target)),
+        "request" => target.split([' ', '/']).nth(1).map_or(target, host),
+        _ => target,
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Recorded {
+    /// The order in the whole record.
     pub seq: i64,
     pub run: String,
+    /// The order in its run, from 1.
+    pub position: i64,
     #[serde(flatten)]
     pub event: Event,
+    pub hash: Digest,
+    /// On the last event of each batch.
+    pub signature: Option<Signature>,
 }
 
 /// A name as the record holds it: a byte that is not UTF-8 is written `\xNN`.
 pub fn text(bytes: &[u8]) -> String {
-    bytes
-        .utf8_chunks()
-        .map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii()))
-        .collect()
+    let mut text = String::with_capacity(bytes.len());
+    for chunk in bytes.utf8_chunks() {
+        text.push_str(chunk.valid());
+        text.extend(chunk.invalid().escape_ascii().map(char::from));
+    }
+    text
+}
+
+/// For our own types, which always serialise.
+pub(crate) fn json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).unwrap_or_default()
 }

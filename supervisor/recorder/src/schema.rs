@@ -6,21 +6,40 @@ use std::time::Duration;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, Result};
 
-pub const VERSION: u32 = 1;
+pub const FILE: &str = "record.db";
+pub const VERSION: u32 = 2;
 
-/// Times are microseconds since 1970, UTC. `command` and `policy` are JSON arrays.
-const TABLES: &str = "
-    CREATE TABLE IF NOT EXISTS runs (
-        id TEXT PRIMARY KEY, name TEXT, started INTEGER NOT NULL, ended INTEGER, status INTEGER,
+/// Times are microseconds since 1970, UTC. `command`, `policy`, `enforcers`, `pruned`, `detail`,
+/// `layers` and `runs` are JSON. The triggers only prevent accidents: evidence is the chain's job.
+pub const TABLES: &str = "
+    CREATE TABLE runs (
+        id TEXT NOT NULL UNIQUE, name TEXT, started INTEGER NOT NULL, ended INTEGER, status INTEGER,
         uid INTEGER NOT NULL, command TEXT NOT NULL, workspace TEXT NOT NULL, policy TEXT NOT NULL,
-        decider TEXT NOT NULL, lost INTEGER NOT NULL
+        decider TEXT NOT NULL, lost INTEGER NOT NULL, number INTEGER PRIMARY KEY,
+        policy_digest BLOB, mode TEXT, level TEXT, enforcers TEXT NOT NULL, signature BLOB NOT NULL,
+        outcome TEXT, events INTEGER, seal BLOB, pruned TEXT
     );
-    CREATE TABLE IF NOT EXISTS events (
+    CREATE TABLE events (
         seq INTEGER PRIMARY KEY, time INTEGER NOT NULL, run TEXT NOT NULL, pid INTEGER NOT NULL,
         program TEXT NOT NULL, action TEXT NOT NULL, target TEXT NOT NULL, verdict TEXT NOT NULL,
-        enforced INTEGER NOT NULL, rule TEXT NOT NULL, reason TEXT NOT NULL, fix TEXT
+        enforced INTEGER NOT NULL, rule TEXT NOT NULL, reason TEXT NOT NULL, fix TEXT,
+        count INTEGER NOT NULL, detail TEXT, position INTEGER NOT NULL, hash BLOB NOT NULL,
+        signature BLOB
     );
-    CREATE INDEX IF NOT EXISTS events_of_run ON events (run);
+    CREATE INDEX events_of_run ON events (run);
+    CREATE TABLE policies (digest BLOB PRIMARY KEY, layers TEXT NOT NULL);
+    CREATE TABLE blocks (
+        number INTEGER PRIMARY KEY, earliest INTEGER NOT NULL, latest INTEGER NOT NULL,
+        terms BLOB NOT NULL
+    );
+    CREATE TABLE prunings (
+        time INTEGER NOT NULL, seq INTEGER NOT NULL, runs TEXT NOT NULL, signature BLOB NOT NULL
+    );
+    CREATE TRIGGER events_stay BEFORE UPDATE ON events
+        BEGIN SELECT raise(ABORT, 'the record is append-only'); END;
+    CREATE TRIGGER events_remain BEFORE DELETE ON events
+        WHEN old.seq > (SELECT ifnull(max(seq), 0) FROM prunings)
+        BEGIN SELECT raise(ABORT, 'the record is append-only; see agent-run log prune'); END;
 ";
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -28,7 +47,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 /// Past this size, the log is folded into the database when it is closed.
 const SMALL_LOG: u64 = 512 << 10;
 
-/// Returns the connection, and the format that the database has.
+/// Returns the connection, and the format that the database has: 0 if it is new.
 pub fn open(path: &Path) -> Result<(Connection, u32)> {
     let connection = Connection::open(path)?;
     connection.busy_timeout(PATIENCE)?;
@@ -38,22 +57,24 @@ pub fn open(path: &Path) -> Result<(Connection, u32)> {
     let log = path.with_extension("db-wal").metadata().map_or(0, |it| it.len());
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, log < SMALL_LOG)?;
 
-    let version = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-    if version != 0 {
-        return Ok((connection, version));
+    let version = version(&connection)?;
+    if version == 0 {
+        lay_out(&connection)?;
     }
-    use_write_ahead_log(&connection)?;
-    connection.execute_batch(&format!(
-        "BEGIN IMMEDIATE; {TABLES} PRAGMA user_version = {VERSION}; COMMIT;"
-    ))?;
-    Ok((connection, VERSION))
+    Ok((connection, version))
 }
 
-/// This one statement does not wait for a lock, and several first runs may start together.
-fn use_write_ahead_log(connection: &Connection) -> Result<()> {
+pub fn version(connection: &Connection) -> Result<u32> {
+    connection.pragma_query_value(None, "user_version", |row| row.get(0))
+}
+
+/// These statements do not wait for a lock, and several first runs may start together.
+fn lay_out(connection: &Connection) -> Result<()> {
     let started = std::time::Instant::now();
     loop {
-        match connection.pragma_update(None, "journal_mode", "WAL") {
+        match connection
+            .execute_batch("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL")
+        {
             Err(error)
                 if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy)
                     && started.elapsed() < PATIENCE =>

@@ -3,13 +3,14 @@
 use std::io::{self, Read};
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use agent_run_gateway::{Connection, Witness};
-use agent_run_policy::net::Client;
-use agent_run_policy::{Action, Judgement, OnViolation};
-use agent_run_sandbox::{Actor, Channel};
+use agent_run_policy::{Judgement, OnViolation};
+use agent_run_recorder::{Action, Detail};
+use agent_run_sandbox::{Actor, Channel, Executables};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 use tokio::sync::watch;
@@ -24,70 +25,61 @@ const REMOTE_GRACE: Duration = Duration::from_millis(5);
 /// This machine answers at once, unless it is very busy.
 const LOCAL_GRACE: Duration = Duration::from_secs(2);
 
+/// Records what the gateway decides for one process.
+struct Watcher(Arc<Observer>, Actor);
+
+impl Witness for Watcher {
+    /// A violation holds up the whole gateway until the run has been resumed or killed.
+    fn saw(&self, action: Action, target: &str, judgement: Judgement, detail: Detail) {
+        // A connection that a reload has closed is no attempt of the agent's.
+        let holds = !judgement.allowed
+            && action != Action::Close
+            && self.0.policy().on_violation != OnViolation::Deny;
+        let (released, held) = holds.then(io::pipe).and_then(Result::ok).unzip();
+        self.0.record(
+            &self.1,
+            action,
+            target.as_bytes(),
+            judgement,
+            detail,
+            held.map(OwnedFd::from),
+        );
+        _ = released.map(|mut pipe| pipe.read(&mut [0]));
+    }
+
+    fn ask<'a>(
+        &'a self,
+        action: Action,
+        target: &'a str,
+        judgement: Judgement,
+    ) -> Pin<Box<dyn Future<Output = bool> + Send + 'a>> {
+        Box::pin(self.0.ask(&self.1, action, target.as_bytes(), judgement))
+    }
+}
+
 impl Observer {
-    /// Records what the gateway decides for `actor`. A violation holds up the whole gateway until
-    /// the run has been resumed or killed.
-    pub fn witness(self: &Arc<Self>, actor: Actor) -> Witness {
-        let observer = self.clone();
-        Arc::new(move |action, target, judgement| {
-            let holds = !judgement.allowed && observer.policy.on_violation != OnViolation::Deny;
-            let (released, held) = holds.then(io::pipe).and_then(Result::ok).unzip();
-            observer.record(&actor, action, target.as_bytes(), judgement, held.map(OwnedFd::from));
-            _ = released.map(|mut pipe| pipe.read(&mut [0]));
-        })
+    pub fn witness(self: &Arc<Self>, actor: Actor) -> Arc<dyn Witness> {
+        Arc::new(Watcher(self.clone(), actor))
     }
 
     pub async fn connect(
         self: Arc<Self>,
         actor: Actor,
         address: SocketAddr,
-        client: Client,
+        executables: Executables,
         broker: OwnedFd,
         mut ended: watch::Receiver<bool>,
     ) -> io::Result<()> {
-        let (gateway, witness) = (&self.gateway, self.witness(actor));
+        let (gateway, witness) = (self.gateway(), self.witness(actor));
         let destination = gateway.destination(address);
-        let target = destination.to_string();
         let broker = readiness::channel(Channel::<i32, ()>::from(broker))?;
         let Ok(_place) = self.places.try_acquire() else {
-            witness(
-                Action::Connect,
-                &target,
-                Judgement::wall("the run has too many connections open"),
-            );
+            let judgement = Judgement::wall("the run has too many connections open");
+            witness.saw(Action::Connect, &destination.to_string(), judgement, Detail::default());
             return broker.get_ref().send(&libc::ENOBUFS, &[]);
         };
-        let mut dialling = Box::pin(async {
-            let route = gateway.route(&destination, &client).await;
-            witness(Action::Connect, &target, route.judgement.clone());
-            if route.judgement.blocks(self.policy.audits()) {
-                return Err(io::Error::from_raw_os_error(libc::EACCES));
-            }
-            let upstream = gateway.dial(&destination, &route).await.inspect_err(|error| {
-                // The agent cannot be told of a proxy's refusal, so the user is.
-                if error.kind() == io::ErrorKind::Other {
-                    self.record(
-                        &Actor::default(),
-                        Action::Connect,
-                        target.as_bytes(),
-                        Judgement::wall(&error.to_string()),
-                        None,
-                    );
-                }
-            })?;
-            Ok((
-                Connection::new(
-                    gateway.clone(),
-                    destination.clone(),
-                    client.clone(),
-                    &route,
-                    witness.clone(),
-                ),
-                upstream,
-            ))
-        });
-
         let grace = if gateway.is_local(&destination) { LOCAL_GRACE } else { REMOTE_GRACE };
+        let mut dialling = Box::pin(Connection::dial(gateway, destination, executables, witness));
         let early = match timeout(grace, &mut dialling).await {
             Ok(Err(error)) => {
                 return broker

@@ -1,9 +1,16 @@
-//! Choosing what judges a run's reads.
+//! What a run gets from the host besides its walls: a cgroup, and what judges its reads.
 
-use agent_run_daemon::{Enforcer, Events};
-use agent_run_policy::Policy;
+use std::sync::Mutex;
+
+use agent_run_daemon::cgroup::Cgroup;
+use agent_run_daemon::kernel::{self, Kernel, Reports, Tables};
+use agent_run_daemon::protocol::{Message, Request};
+use agent_run_policy::{Policy, lock};
 use agent_run_sandbox::Sandbox;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+
+use crate::cage::Cage;
+use crate::link::{Link, Offer};
 
 pub const NOT_ENFORCING: &str = "the eBPF programs attached, but did not deny a test access; \
     boot with `bpf` in the kernel's `lsm=` list, or use `--decider broker`";
@@ -32,61 +39,125 @@ impl Kind {
 impl Choice {
     /// The decider that a run would try first.
     pub fn expected(self) -> Kind {
+        self.given(Offer::find().ok().flatten().as_ref())
+    }
+
+    pub(crate) fn given(self, offer: Option<&Offer>) -> Kind {
+        let works =
+            || offer.map_or_else(|| kernel::check_host().is_ok(), |it| it.no_ebpf.is_none());
         match self {
             Choice::Only(kind) => kind,
-            Choice::Auto => agent_run_daemon::check_host().map_or(Kind::Broker, |()| Kind::Ebpf),
+            Choice::Auto if works() => Kind::Ebpf,
+            Choice::Auto => Kind::Broker,
         }
     }
 }
 
-pub enum Decider {
-    Broker,
-    Ebpf(Box<Enforcer>, Option<Box<Events>>),
+/// The eBPF decider cannot be had, where the broker may do.
+#[derive(Debug)]
+pub struct NoEbpf;
+
+impl std::fmt::Display for NoEbpf {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("cannot use the eBPF decider (`--decider broker` needs nothing)")
+    }
 }
 
-impl Decider {
-    pub fn choose(choice: Choice, policy: &Policy) -> Result<Decider> {
-        if choice.expected() == Kind::Broker {
-            return Ok(Decider::Broker);
-        }
-        let tables = &policy.files.automaton;
-        match Enforcer::load(&tables.cells, &tables.matches) {
-            Ok((enforcer, events)) => Ok(Decider::Ebpf(enforcer.into(), Some(events.into()))),
-            Err(error) if choice == Choice::Auto => {
-                log::info!("using the broker: {error:#}");
-                Ok(Decider::Broker)
+pub struct Backing {
+    pub id: String,
+    pub kind: Kind,
+    pub cage: Cage,
+    pub has_daemon: bool,
+    /// Only if we have loaded the programs ourselves.
+    kernel: Option<Mutex<Kernel>>,
+}
+
+impl Backing {
+    pub fn prepare(
+        kind: Kind,
+        policy: &Policy,
+        offer: Option<&Offer>,
+    ) -> Result<(Backing, Option<Reports>)> {
+        let (mut backing, mut reports) = (
+            Backing {
+                id: random_id::<6>()?,
+                kind,
+                cage: Cage::default(),
+                has_daemon: offer.is_some(),
+                kernel: None,
+            },
+            None,
+        );
+        match offer {
+            Some(Offer { no_ebpf: Some(why), .. }) if kind == Kind::Ebpf => {
+                return Err(anyhow::anyhow!("{why}").context(NoEbpf));
             }
-            Err(error) => {
-                Err(error).context("cannot use the eBPF decider (`--decider broker` needs nothing)")
+            Some(_) => return Ok((backing, None)),
+            None if kind == Kind::Ebpf => {
+                let loaded = Kernel::for_one(policy).context(NoEbpf)?;
+                (backing.kernel, reports) = (Some(loaded.0.into()), Some(loaded.1));
             }
+            None => {}
+        }
+        let cage = Cage::make(&policy.limits, kind == Kind::Ebpf);
+        backing.cage = if kind == Kind::Ebpf { cage.context(NoEbpf)? } else { cage? };
+        Ok((backing, reports))
+    }
+
+    /// Before the run's PID 1 has started anything.
+    pub fn enrol(
+        &mut self,
+        sandbox: &Sandbox,
+        policy: &Policy,
+        link: Option<&mut Link>,
+    ) -> Result<()> {
+        let init = sandbox.pid.as_raw() as u32;
+        let tables = (self.kind == Kind::Ebpf).then(|| Tables::new(policy, 0));
+        if let Some(link) = link {
+            let enrolled = link.ask(&Request::Enrol { run: self.id.clone(), init, tables });
+            match if self.kind == Kind::Ebpf { enrolled.context(NoEbpf)? } else { enrolled? } {
+                Some(Message::Enrolled(path)) => self.cage.cgroup = Some(Cgroup::at(path)),
+                _ => bail!("the daemon gave the run no cgroup"),
+            }
+        } else if let (Some(kernel), Some(cgroup), Some(tables)) =
+            (&self.kernel, &self.cage.cgroup, tables)
+        {
+            lock(kernel).enrol(cgroup, init, 0, &tables)?;
+        }
+        self.cage.limit(&Default::default(), &policy.limits)
+    }
+
+    pub fn reload(&self, policy: &Policy, generation: u32) -> Result<()> {
+        let tables = || Tables::new(policy, generation);
+        match (&self.kernel, &self.cage.cgroup) {
+            _ if self.kind == Kind::Broker => Ok(()),
+            (Some(kernel), Some(cgroup)) => lock(kernel).reload(cgroup.id()?, &tables()),
+            _ => Link::default()
+                .ask(&Request::Reload { run: self.id.clone(), tables: tables() })
+                .map(drop),
         }
     }
 
-    pub fn kind(&self) -> Kind {
-        if matches!(self, Decider::Broker) { Kind::Broker } else { Kind::Ebpf }
+    /// How many reports our own programs have made.
+    pub fn reports(&self) -> Option<u64> {
+        lock(self.kernel.as_ref()?).reports(self.cage.cgroup.as_ref()?.id().ok()?)
     }
 
-    pub fn for_sandbox(&self) -> agent_run_sandbox::Decider<'_> {
-        match self {
-            Decider::Broker => agent_run_sandbox::Decider::Broker,
-            Decider::Ebpf(enforcer, _) => {
-                agent_run_sandbox::Decider::Ebpf { cgroup: enforcer.cgroup() }
-            }
-        }
+    /// Once no process of the run is left.
+    pub fn dismantle(&self) {
+        self.cage.remove();
+        self.kernel.iter().for_each(|kernel| lock(kernel).unload());
     }
+}
 
-    pub fn enrol(&self, sandbox: &Sandbox, policy: &Policy) -> Result<()> {
-        let Decider::Ebpf(enforcer, _) = self else { return Ok(()) };
-        enforcer.enrol(
-            sandbox.pid.as_raw() as u32,
-            policy.files.automaton.start,
-            policy.audits(),
-            !policy.exec.needs_broker(),
-        )
+impl Drop for Backing {
+    fn drop(&mut self) {
+        self.dismantle();
     }
+}
 
-    pub fn take_events(&mut self) -> Option<Events> {
-        let Decider::Ebpf(_, events) = self else { return None };
-        events.take().map(|events| *events)
-    }
+pub fn random_id<const BYTES: usize>() -> Result<String> {
+    let mut random = [0; BYTES];
+    rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
+    Ok(hex::encode(random))
 }

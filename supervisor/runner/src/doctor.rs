@@ -1,10 +1,14 @@
 //! What this host can enforce, found by trying it.
 
+use std::sync::Arc;
+
+use agent_run_daemon::kernel;
 use agent_run_policy::{Context, Key, Layers, Policy, Selection};
 use agent_run_sandbox::{Command, Plan, Status};
 use anyhow::{Context as _, Result, anyhow, bail};
 
-use crate::decider::{Choice, Decider, Kind, NOT_ENFORCING};
+use crate::decider::{Backing, Kind, NOT_ENFORCING};
+use crate::link::Offer;
 
 pub struct Finding {
     pub subject: &'static str,
@@ -27,7 +31,14 @@ pub fn examine(context: &Context) -> Vec<Finding> {
     let broker = trial(Kind::Broker, context).map(|()| {
         "namespaces, mounts, seccomp and the broker work: a test access was denied".into()
     });
-    let ebpf = agent_run_daemon::check_host().and_then(|()| trial(Kind::Ebpf, context));
+    let daemon = Offer::find().and_then(|offer| {
+        offer.context(
+            "none is running; install the package, and `systemctl enable --now agent-run.socket`",
+        )
+    });
+    let loadable = if daemon.is_ok() { Ok(()) } else { kernel::check_host() };
+    let ebpf = loadable.and_then(|()| trial(Kind::Ebpf, context));
+    let daemon = daemon.map(|_| "it keeps the record, and gives runs their cgroups".into());
     vec![
         finding("landlock", true, landlock.map(|abi| format!("ABI {abi}"))),
         finding("broker", true, broker),
@@ -36,6 +47,7 @@ pub fn examine(context: &Context) -> Vec<Finding> {
             false,
             ebpf.map(|()| "the LSM programs work: a test access was denied".into()),
         ),
+        finding("daemon", false, daemon),
         finding("unix datagram sockets", false, datagrams),
     ]
 }
@@ -49,8 +61,8 @@ fn trial(kind: Kind, context: &Context) -> Result<()> {
     ];
     let selection = Selection {
         policies: vec!["credentials".into()],
-        project: false,
         flags: flags.map(|(key, text)| (key, text.into())).into(),
+        ..Selection::default()
     };
     let context = Context { workspace: "/usr".into(), cwd: "/usr".into(), ..context.clone() };
     let policy = Policy::compile(&Layers::load(&selection, &context)?, context)?;
@@ -58,18 +70,19 @@ fn trial(kind: Kind, context: &Context) -> Result<()> {
         ["/bin/sh", "-c", "exec 2>/dev/null; true </proc/uptime && ! true </proc/version"]
             .map(Into::into);
 
-    let decider = Decider::choose(Choice::Only(kind), &policy)?;
+    let (policy, mut offer) = (Arc::new(policy), Offer::find()?);
+    let (mut backing, _) = Backing::prepare(kind, &policy, offer.as_ref())?;
     let plan = Plan {
         policy: &policy,
         command: &command,
         user: None,
-        decider: decider.for_sandbox(),
+        uses_ebpf: kind == Kind::Ebpf,
         terminal: [false; 3],
         foreground: false,
         datagrams: &[],
     };
-    let (sandbox, reports) = agent_run_sandbox::launch(&plan)?;
-    decider.enrol(&sandbox, &policy)?;
+    let (sandbox, reports) = agent_run_sandbox::launch(&plan, backing.cage.handle.as_ref())?;
+    backing.enrol(&sandbox, &policy, offer.as_mut().map(|it| &mut it.link))?;
     sandbox.build(Vec::new(), &[b"", b""])?;
     sandbox.built(&plan)?.context(NOT_ENFORCING)?;
     sandbox.send(&Command::Start);

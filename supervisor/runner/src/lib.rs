@@ -1,62 +1,78 @@
 //! One run, from launch to exit.
 //!
 //! The main thread starts the sandbox and then tends its signals and terminal. A second thread
-//! hears what the deciders report and runs the gateway. A third writes the record.
+//! hears what the broker reports and runs the gateway. A third writes the record. Others take orders,
+//! and hear the eBPF programs.
 
+mod approvals;
+mod book;
+mod cage;
 mod compiled;
 mod connection;
+mod control;
 mod decider;
 mod doctor;
+mod events;
+mod link;
 mod listeners;
 mod observer;
+mod prompt;
 mod publish;
 #[allow(unsafe_code)]
 mod readiness;
+mod recipe;
 mod scribe;
 mod supervise;
 mod terminal;
+mod watch;
 
 use std::ffi::OsString;
 use std::sync::Arc;
+use std::time::Instant;
 
+use agent_run_daemon::ControlSocket;
 use agent_run_gateway::{Gateway, Secrets};
-use agent_run_policy::Policy;
-use agent_run_recorder::{Record, Run, text};
+use agent_run_policy::limits::Bounded;
+use agent_run_policy::{Layers, Policy};
+use agent_run_recorder::{End, PolicyText, Redactor, Start, text};
 use agent_run_sandbox::{Built, Channel, Command, Plan};
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use rustix::process::{Resource, Rlimit};
 
 pub use agent_run_sandbox::User;
+pub use control::user_name;
 pub use decider::{Choice, Kind};
 pub use doctor::{Finding, examine};
+pub use recipe::{Recipe, trust};
 pub use scribe::{Denial, Summary};
+pub use supervise::Ending;
 
-use decider::Decider;
-use observer::{Observer, Sources};
+use book::Shelf;
+use decider::{Backing, NOT_ENFORCING, NoEbpf};
+use link::Offer;
+use listeners::Listeners;
+use observer::{MAX_CONNECTIONS, Observer, Rules, Sources};
 use scribe::Scribe;
-use supervise::{Ending, Signals, Supervisor};
+use supervise::{Signals, Supervisor};
 use terminal::Terminal;
 
 /// The status of a run that `agent-run` itself failed.
 pub const FAILED: i32 = 125;
 
 pub struct Request {
+    pub recipe: Recipe,
+    pub layers: Layers,
     pub policy: Arc<Policy>,
-    /// The names of the policy's layers.
-    pub layers: Vec<String>,
     pub command: Vec<OsString>,
     pub name: Option<String>,
-    pub user: Option<User>,
     pub decider: Choice,
 }
 
 pub struct Outcome {
     pub id: String,
-    pub status: i32,
+    pub ending: Ending,
     pub summary: Summary,
-    /// Whether `on_violation` ended it.
-    pub killed: bool,
 }
 
 /// Runs the command to its end. The caller has one thread, and has made the state directory.
@@ -65,32 +81,42 @@ pub fn run(request: &Request) -> Result<Outcome> {
         _ = compiled::store(unstored)
             .inspect_err(|error| log::info!("cannot cache the compiled policy: {error}"));
     }
-    if let Some(outcome) = attempt(request, Decider::choose(request.decider, &request.policy)?)? {
-        return Ok(outcome);
+    let offer = find_daemon(&request.policy)?;
+    match attempt(request, request.decider.given(offer.as_ref()), offer) {
+        Err(error) if request.decider == Choice::Auto && error.is::<NoEbpf>() => {
+            log::info!("using the broker: {error:#}");
+            attempt(request, Kind::Broker, find_daemon(&request.policy)?)
+        }
+        outcome => outcome,
     }
-    if request.decider == Choice::Auto
-        && let Some(outcome) = attempt(request, Decider::Broker)?
-    {
-        return Ok(outcome);
-    }
-    bail!("{}", decider::NOT_ENFORCING)
 }
 
-/// `None` if the eBPF programs did not enforce, so that the command was never started.
-fn attempt(request: &Request, mut decider: Decider) -> Result<Option<Outcome>> {
-    let Request { policy, command, user, .. } = request;
+fn find_daemon(policy: &Policy) -> Result<Option<Offer>> {
+    match (Offer::find()?, &policy.requires_daemon) {
+        (None, Some(origin)) => bail!(
+            "{origin}: the daemon is required, and is not running; as root, run `systemctl start agent-run.socket`"
+        ),
+        (offer, _) => Ok(offer),
+    }
+}
+
+/// An error that is [`NoEbpf`] comes before the command has started.
+fn attempt(request: &Request, kind: Kind, offer: Option<Offer>) -> Result<Outcome> {
+    let Request { policy, command, recipe, .. } = request;
+    let (mut backing, kernel) = Backing::prepare(kind, policy, offer.as_ref())?;
     let (terminal, datagrams) = (Terminal::find(), agent_run_gateway::datagram_addresses(policy));
     let plan = Plan {
         policy,
         command,
-        user: user.as_ref(),
-        decider: decider.for_sandbox(),
+        user: recipe.user.as_ref(),
+        uses_ebpf: kind == Kind::Ebpf,
         terminal: terminal.as_ref().map_or([false; 3], |it| it.streams),
         foreground: terminal.as_ref().is_some_and(Terminal::is_interactive),
         datagrams: &datagrams,
     };
-    let (sandbox, reports) = agent_run_sandbox::launch(&plan)?;
-    decider.enrol(&sandbox, policy)?;
+    let (sandbox, reports) = agent_run_sandbox::launch(&plan, backing.cage.handle.as_ref())?;
+    let mut link = offer.map(|offer| offer.link);
+    backing.enrol(&sandbox, policy, link.as_mut())?;
     let gateway = Arc::new(Gateway::new(policy.clone())?);
     let stores = gateway.stores();
     sandbox.build(
@@ -101,57 +127,101 @@ fn attempt(request: &Request, mut decider: Decider) -> Result<Option<Outcome>> {
     // While the walls go up. Each relayed connection takes two descriptors.
     let most = rustix::process::getrlimit(Resource::Nofile).maximum;
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
-    let published = publish::listen(&policy.net.published)?;
-    let record = Record::open(&policy.context.state_dir)?;
-    let run = describe(request, decider.kind(), &gateway.secrets)?;
-    let Some(Built { dns, datagrams, terminal: master }) = sandbox.built(&plan)? else {
-        return Ok(None);
-    };
+    let (published, state) = (publish::listen(&policy.net.published)?, &policy.context.state_dir);
+    let socket = (!backing.has_daemon).then(|| ControlSocket::bind(state, &backing.id)).transpose();
+    let (_socket, listener) = socket.context("cannot make the run's control socket")?.unzip();
+    let (shelf, redactor) = (Shelf::open(state, link)?, Redactor::new()?);
+    let (start, policy_text) = describe(request, &backing, &gateway.secrets, &redactor)?;
+    let built = sandbox.built(&plan)?.context(NOT_ENFORCING).context(NoEbpf)?;
+    let Built { dns, datagrams, terminal: master } = built;
     let signals = Signals::catch()?;
-    record.begin(&run)?;
+    let book = shelf.begin(start, policy_text)?;
 
-    let (alarms, raise_alarm) = Channel::pair()?;
-    let raise_alarm = Arc::new(raise_alarm);
-    let scribe = Scribe::start(record, run.id.clone(), raise_alarm.clone())?;
-    let terminal =
-        terminal.zip(master).map(|(terminal, master)| terminal.relay(master)).transpose()?;
-    // Before the observer starts, or a visitor to a published port could get a command in first.
+    let (alarms, alarm) = Channel::pair()?;
+    let alarm = Arc::new(alarm);
+    let scribe = Scribe::start(book, alarm.clone())?;
+    let observer = Arc::new(Observer {
+        recipe: recipe.clone(),
+        rules: Rules { gateway, generation: 0, policies: [policy.clone(), policy.clone()] }.into(),
+        backing,
+        remote: sandbox.remote(&plan)?,
+        init: sandbox.pid.as_raw() as u32,
+        started: Instant::now(),
+        approvals: Default::default(),
+        obeying: Default::default(),
+        paused: false.into(),
+        ending: None.into(),
+        ended: tokio::sync::watch::Sender::new(false),
+        places: tokio::sync::Semaphore::new(MAX_CONNECTIONS),
+        listeners: Listeners::new(sandbox.pid),
+        redactor,
+        pen: scribe.pen.clone(),
+        alarm,
+    });
+    let terminal = terminal
+        .zip(master)
+        .map(|(terminal, master)| terminal.relay(master, &observer))
+        .transpose()?;
+    // Before any thread that could get another command in first.
     sandbox.send(&Command::Start);
-    let sources = Sources { reports, kernel: decider.take_events(), dns, datagrams, published };
-    let observer = Observer::new(policy.clone(), gateway, &sandbox, scribe.pen(), raise_alarm)?
-        .start(sources)?;
-    let ending =
-        Supervisor { sandbox, signals, terminal, alarms, on_violation: policy.on_violation }.run();
-
-    let lost = observer.join().ok().context("the observer's thread panicked")?;
-    let status = match ending {
-        Ok(Ending::Exited(status)) if lost.is_ok() => status,
-        Ok(Ending::Killed) => 128 + libc::SIGKILL,
-        _ => FAILED,
+    if policy.limits.get(Bounded::Time).is_some() {
+        observer.set_deadline(policy);
+    }
+    let hearing = observer.start(Sources { reports, dns, datagrams, published })?;
+    listener.into_iter().try_for_each(|listener| observer.take_orders(listener))?;
+    let watch = match kernel {
+        Some(reports) => Some(observer.watch_kernel(reports)?),
+        None => observer.backing.has_daemon.then(|| observer.watch_daemon()).transpose()?,
     };
-    let summary = scribe.finish(status, *lost.as_ref().unwrap_or(&0))?;
-    lost?;
-    Ok(Some(Outcome { id: run.id, status, summary, killed: ending? == Ending::Killed }))
+    let ending = Supervisor { sandbox, signals, terminal, alarms, observer: &observer }.run();
+
+    let heard = hearing.join().ok().context("the observer's thread panicked")?;
+    watch.into_iter().for_each(|watch| observer.finish_watch(watch));
+    observer.backing.dismantle();
+    let ending = heard.and(ending);
+    let (status, outcome) = ending
+        .as_ref()
+        .map_or((FAILED, agent_run_recorder::Outcome::Failed), |it| it.record(&observer));
+    let summary = scribe.finish(End { ended: Timestamp::now(), status, outcome })?;
+    Ok(Outcome { id: observer.backing.id.clone(), ending: ending?, summary })
 }
 
-fn describe(request: &Request, decider: Kind, secrets: &Secrets) -> Result<Run> {
-    let mut random = [0; 6];
-    rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
-    Ok(Run {
-        id: random.iter().map(|byte| format!("{byte:02x}")).collect(),
+fn describe(
+    request: &Request,
+    backing: &Backing,
+    secrets: &Secrets,
+    redactor: &Redactor,
+) -> Result<(Start, PolicyText)> {
+    let Request { recipe, layers, policy, .. } = request;
+    let policy_text = events::redact_policy(layers.texts(), secrets, redactor);
+    let landlock = format!("landlock-{}", agent_run_sandbox::landlock_abi()?);
+    let enforcers = [
+        ("namespaces", true),
+        (&landlock, true),
+        ("seccomp", true),
+        ("broker", true),
+        ("ebpf", backing.kind == Kind::Ebpf),
+        ("gateway", true),
+        ("cgroup", backing.cage.cgroup.is_some()),
+        ("daemon", backing.has_daemon),
+    ];
+    let start = Start {
+        id: backing.id.clone(),
         name: request.name.clone(),
         started: Timestamp::now(),
-        ended: None,
-        status: None,
-        uid: request.user.as_ref().map_or(nix::unistd::getuid(), |user| user.uid).as_raw(),
-        command: request
-            .command
-            .iter()
-            .map(|word| text(&secrets.redact(word.as_encoded_bytes())))
+        uid: recipe.user.as_ref().map_or(nix::unistd::getuid(), |user| user.uid).as_raw(),
+        command: events::redact_words(&request.command, secrets, redactor),
+        workspace: text(policy.context.workspace.as_os_str().as_encoded_bytes()),
+        policy: layers.names().map(String::from).collect(),
+        policy_digest: Some(policy_text.digest()),
+        mode: Some(policy.mode),
+        level: Some(policy.level),
+        decider: backing.kind.name().into(),
+        enforcers: enforcers
+            .into_iter()
+            .filter(|(_, used)| *used)
+            .map(|(name, _)| name.into())
             .collect(),
-        workspace: text(request.policy.context.workspace.as_os_str().as_encoded_bytes()),
-        policy: request.layers.clone(),
-        decider: decider.name().into(),
-        lost: 0,
-    })
+    };
+    Ok((start, policy_text))
 }

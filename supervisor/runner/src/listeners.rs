@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
@@ -24,7 +24,7 @@ impl Listeners {
 
     /// Whether something listens on `port` on the host, and nothing does in the run.
     pub fn only_on_host(&self, port: u16) -> bool {
-        let mut innocent = self.innocent.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut innocent = agent_run_policy::lock(&self.innocent);
         if innocent.get(&port).is_some_and(|checked| checked.elapsed() < REMEMBER) {
             return false;
         }

@@ -48,7 +48,7 @@ impl Observer {
         };
         // A socket stays in the network where it was made, so PID 1 makes one for each loopback.
         let (ours, theirs) = Channel::<(), ()>::pair()?;
-        self.control.send(&Command::LendSockets, &[theirs.as_fd()])?;
+        self.remote.send(&Command::LendSockets, &[theirs.as_fd()])?;
         drop(theirs);
         let sockets =
             readiness::channel(ours)?.async_io(Interest::READABLE, Channel::receive).await?;

@@ -3,7 +3,6 @@
 use std::io;
 use std::os::fd::AsFd;
 
-use agent_run_daemon::Events;
 use agent_run_sandbox::Channel;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -12,9 +11,4 @@ pub fn channel<Out, In>(channel: Channel<Out, In>) -> io::Result<AsyncFd<Channel
     rustix::io::ioctl_fionbio(channel.as_fd(), true)?;
     // SAFETY: a channel owns its descriptor, and never replaces it.
     Ok(unsafe { AsyncFd::register_with_interest(channel, Interest::READABLE) }?)
-}
-
-pub fn events(events: Events) -> io::Result<AsyncFd<Events>> {
-    // SAFETY: `Events` owns its ring buffer's descriptor, and never replaces it.
-    Ok(unsafe { AsyncFd::register_with_interest(events, Interest::READABLE) }?)
 }

@@ -1,21 +1,23 @@
 //! The thread that writes a run's events to the record, and keeps count of its denials.
 
 use std::collections::HashMap;
-use std::sync::Arc;
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use agent_run_policy::Action;
-use agent_run_recorder::{Event, Record, Verdict};
+use agent_run_policy::lock;
+use agent_run_recorder::{Action, End, Event, Folder, PolicyText, Verdict};
 use anyhow::{Context, Result};
 
+use crate::book::Book;
 use crate::supervise::{Alarm, RaiseAlarm};
 
 /// Past this many unwritten events, whoever has another waits, and so in turn does the agent.
 const BACKLOG: usize = 512;
-/// How long an event waits for others to share its transaction.
+/// How long an event waits for others to share its transaction, and how many may.
 const LINGER: Duration = Duration::from_millis(20);
+const MAX_BATCH: usize = 4096;
 const MAX_DISTINCT: usize = 1000;
 
 /// One denied target, however often it was tried.
@@ -35,7 +37,11 @@ pub struct Summary {
 
 impl Summary {
     fn count(&mut self, event: &Event) {
-        if event.verdict == Verdict::Allow {
+        if event.action == Action::Gap {
+            return self.lost += u64::from(event.count);
+        }
+        let is_denial = event.verdict == Verdict::Deny || !event.enforced;
+        if !is_denial || event.action == Action::Limit {
             return;
         }
         self.denied += 1;
@@ -51,81 +57,95 @@ impl Summary {
 
 enum Entry {
     Event(Box<Event>),
+    Policy(PolicyText),
     /// Dropped once all before it is written.
     Flush(SyncSender<()>),
+    End(End),
 }
 
 #[derive(Clone)]
-pub struct Pen(SyncSender<Entry>);
+pub struct Pen {
+    entries: SyncSender<Entry>,
+    writing: Arc<Mutex<()>>,
+}
 
 impl Pen {
     pub fn write(&self, event: Event) {
         // If the scribe is gone, it has raised the alarm that ends the run.
-        _ = self.0.send(Entry::Event(event.into()));
+        _ = self.entries.send(Entry::Event(event.into()));
+    }
+
+    pub fn keep(&self, policy: PolicyText) {
+        _ = self.entries.send(Entry::Policy(policy));
     }
 
     pub fn flush(&self) {
         let (sender, written) = sync_channel(0);
-        _ = self.0.send(Entry::Flush(sender));
+        _ = self.entries.send(Entry::Flush(sender));
         _ = written.recv();
+    }
+
+    /// Keeps the scribe out of the database. To be stopped in there would hold up every other run.
+    pub fn hold(&self) -> MutexGuard<'_, ()> {
+        lock(&self.writing)
     }
 }
 
 pub struct Scribe {
-    pen: Pen,
-    run: String,
-    thread: JoinHandle<Result<(Record, Summary)>>,
+    pub pen: Pen,
+    thread: JoinHandle<Result<Summary>>,
 }
 
 impl Scribe {
-    pub fn start(record: Record, run: String, alarm: Arc<RaiseAlarm>) -> Result<Scribe> {
+    pub fn start(book: Book, alarm: Arc<RaiseAlarm>) -> Result<Scribe> {
         let (sender, entries) = sync_channel(BACKLOG);
-        let id = run.clone();
+        let pen = Pen { entries: sender, writing: Arc::default() };
+        let writing = pen.writing.clone();
         let thread = std::thread::Builder::new().spawn(move || {
-            let summary = write_all(&record, &id, &entries)
-                .inspect_err(|_| _ = alarm.send(&Alarm::Failure, &[]));
-            Ok((
-                record,
-                summary.context("the run was ended, because it can no longer be recorded")?,
-            ))
+            write_all(book, &entries, &writing)
+                .inspect_err(|_| _ = alarm.send(&Alarm::Failure, &[]))
+                .context("the run was ended, because it can no longer be recorded")
         })?;
-        Ok(Scribe { pen: Pen(sender), run, thread })
+        Ok(Scribe { pen, thread })
     }
 
-    pub fn pen(&self) -> Pen {
-        self.pen.clone()
-    }
-
-    /// Call once every other pen is dropped.
-    pub fn finish(self, status: i32, lost: u64) -> Result<Summary> {
-        drop(self.pen);
-        let (record, summary) =
-            self.thread.join().ok().context("the scribe's thread panicked")??;
-        record.finish(&self.run, status, lost as i64)?;
-        Ok(Summary { lost, ..summary })
+    pub fn finish(self, end: End) -> Result<Summary> {
+        _ = self.pen.entries.send(Entry::End(end));
+        self.thread.join().ok().context("the scribe's thread panicked")?
     }
 }
 
-fn write_all(record: &Record, run: &str, entries: &Receiver<Entry>) -> Result<Summary> {
-    let mut summary = Summary::default();
-    while let Ok(first) = entries.recv() {
-        let deadline = Instant::now() + LINGER;
-        let more = std::iter::from_fn(|| {
-            entries.recv_timeout(deadline.checked_duration_since(Instant::now())?).ok()
-        });
-        let (mut batch, mut waiter) = (Vec::new(), None);
-        for entry in std::iter::once(first).chain(more) {
-            match entry {
-                Entry::Event(event) => batch.push(*event),
-                Entry::Flush(sender) => {
-                    waiter = Some(sender);
-                    break;
+fn write_all(mut book: Book, entries: &Receiver<Entry>, writing: &Mutex<()>) -> Result<Summary> {
+    let (mut summary, mut folder, mut lingers_until) =
+        (Summary::default(), Folder::default(), None);
+    loop {
+        let entry = match lingers_until.or(folder.due()) {
+            None => entries.recv().map_err(Into::into),
+            Some(until) => entries.recv_timeout(until.saturating_duration_since(Instant::now())),
+        };
+        let other = match entry {
+            Ok(Entry::Event(event)) => {
+                summary.count(&event);
+                folder.push(*event);
+                let until = *lingers_until.get_or_insert_with(|| Instant::now() + LINGER);
+                if folder.waiting() < MAX_BATCH && Instant::now() < until {
+                    continue;
                 }
+                None
             }
+            Err(RecvTimeoutError::Timeout) => None,
+            other => Some(other?),
+        };
+        let (_turn, batch) = (lock(writing), folder.take(other.is_some()));
+        lingers_until = None;
+        if !batch.is_empty() {
+            book.append(batch)?;
         }
-        record.append(run, &batch)?;
-        batch.iter().for_each(|event| summary.count(event));
-        drop(waiter);
+        match other {
+            Some(Entry::Policy(policy)) => book.keep_policy(policy)?,
+            Some(Entry::End(end)) => return book.finish(end).map(|()| summary),
+            Some(Entry::Flush(waiter)) => drop(waiter),
+            Some(Entry::Event(_)) | None => {}
+        }
     }
-    Ok(summary)
 }

@@ -5,14 +5,19 @@
 //! job of its own terminal, and the keyboard is claimed when it or the user first asks.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
+use agent_run_daemon::protocol::Question;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, Result};
 use rustix::stdio;
 use rustix::termios::{
-    LocalModes, OptionalActions, Termios, isatty, tcgetattr, tcgetpgrp, tcgetwinsize, tcsetattr,
-    tcsetwinsize,
+    LocalModes, OptionalActions, Termios, Winsize, isatty, tcgetattr, tcgetpgrp, tcgetwinsize,
+    tcsetattr, tcsetwinsize,
 };
+
+use crate::observer::Observer;
+use crate::prompt::Prompt;
 
 const CHUNK: usize = 16 << 10;
 
@@ -41,7 +46,10 @@ impl Terminal {
         self.streams[0] && self.streams[1] && self.is_ours()
     }
 
-    pub fn relay(self, master: OwnedFd) -> Result<Relay> {
+    pub fn relay(self, master: OwnedFd, observer: &Arc<Observer>) -> Result<Relay> {
+        let policy = observer.policy();
+        let prompts =
+            policy.asks() && policy.approvals.prompt != Some(false) && self.is_interactive();
         rustix::io::ioctl_fionbio(&master, true)?;
         let (wanted, listening) = (self.is_interactive(), self.streams[0]);
         let mut relay = Relay {
@@ -51,6 +59,7 @@ impl Terminal {
             wanted,
             listening,
             typed: Vec::new(),
+            prompt: prompts.then(|| Prompt::new(observer.clone()).into()),
         };
         if wanted {
             relay.claim();
@@ -71,6 +80,7 @@ pub struct Relay {
     listening: bool,
     /// Read from the keyboard, and not yet taken by the run's terminal.
     typed: Vec<u8>,
+    prompt: Option<Box<Prompt>>,
 }
 
 impl Relay {
@@ -103,15 +113,52 @@ impl Relay {
         true
     }
 
+    /// Returns whether the user can now answer here.
+    pub fn announce(&mut self, question: &Question) -> bool {
+        if !self.is_prompting() {
+            // So that the bell does not land inside one of the command's escape sequences.
+            self.drain();
+        }
+        let settings = self.master.as_ref().and_then(|master| tcgetattr(master).ok());
+        let by_lines = settings.is_some_and(|it| it.local_modes.contains(LocalModes::ICANON));
+        self.is_claimed() && self.with_prompt(|prompt| Some(prompt.announce(question, by_lines)))
+    }
+
+    pub fn settled(&mut self) {
+        self.with_prompt(|prompt| Some(prompt.settled()));
+    }
+
+    fn is_prompting(&self) -> bool {
+        self.prompt.as_ref().is_some_and(|prompt| prompt.is_open())
+    }
+
+    /// Shows what `work` returns, and says whether there was any such thing.
+    fn with_prompt(&mut self, work: impl FnOnce(&mut Prompt) -> Option<Vec<u8>>) -> bool {
+        let was_open = self.is_prompting();
+        let Some(output) = self.prompt.as_deref_mut().and_then(work) else { return false };
+        _ = write_all(self.user.screen, &output);
+        let is_full_screen = self.prompt.as_ref().is_some_and(|it| it.is_full_screen());
+        if was_open && !self.is_prompting() && is_full_screen {
+            // A change of size has a program set up its screen afresh, margins and all.
+            if let (Some(master), Ok(size)) = (&self.master, tcgetwinsize(self.user.screen)) {
+                _ = tcsetwinsize(master, Winsize { ws_xpixel: size.ws_xpixel ^ 1, ..size });
+            }
+            self.resize();
+        }
+        true
+    }
+
     pub fn release(&mut self) {
+        self.with_prompt(|prompt| Some(prompt.close()));
         self.drain();
         if let Some(settings) = self.saved.take().filter(|_| self.user.is_ours()) {
             _ = tcsetattr(self.user.keyboard, OptionalActions::Drain, &settings);
         }
     }
 
-    pub fn resize(&self) {
+    pub fn resize(&mut self) {
         if let (Some(master), Ok(size)) = (&self.master, tcgetwinsize(self.user.screen)) {
+            self.prompt.iter_mut().for_each(|prompt| prompt.resize(size.ws_row, size.ws_col));
             _ = tcsetwinsize(master, size);
         }
     }
@@ -119,10 +166,10 @@ impl Relay {
     /// The master, then perhaps the keyboard.
     pub fn interests(&self) -> Vec<PollFd<'_>> {
         let Some(master) = &self.master else { return Vec::new() };
-        let mut interests = vec![PollFd::new(
-            master,
-            if self.typed.is_empty() { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT },
-        )];
+        let mut wanted = PollFlags::empty();
+        wanted.set(PollFlags::IN, !self.is_prompting());
+        wanted.set(PollFlags::OUT, !self.typed.is_empty());
+        let mut interests = vec![PollFd::new(master, wanted)];
         if self.typed.is_empty() && (self.is_claimed() || self.listening) {
             interests.push(PollFd::new(&self.user.keyboard, PollFlags::IN));
         }
@@ -133,7 +180,10 @@ impl Relay {
     /// typed a line for a command that does not have the keyboard yet.
     pub fn pump(&mut self, ready: &[PollFlags]) -> bool {
         let mut chunk = [0; CHUNK];
-        if ready.first().is_some_and(|it| !it.is_empty()) {
+        if ready.first().is_some_and(|it| it.contains(PollFlags::HUP)) {
+            self.with_prompt(|prompt| Some(prompt.close()));
+        }
+        if ready.first().is_some_and(|it| !it.is_empty()) && !self.is_prompting() {
             self.show(&mut chunk);
         }
         if ready.get(1).is_some_and(|it| !it.is_empty()) {
@@ -144,6 +194,7 @@ impl Relay {
                     .is_ok_and(|it| it.local_modes.contains(LocalModes::ICANON));
             }
             match rustix::io::read(self.user.keyboard, &mut chunk) {
+                Ok(len @ 1..) if self.with_prompt(|prompt| prompt.keys(&chunk[..len])) => {}
                 Ok(len @ 1..) => self.typed.extend(&chunk[..len]),
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 // The user's terminal has hung up, and closing the master passes that on.
@@ -169,6 +220,7 @@ impl Relay {
             Err(Errno::AGAIN | Errno::INTR) => return false,
             // A terminal that is open only for reading shows no echo, and has not hung up.
             Ok(len @ 1..) => {
+                self.prompt.iter_mut().for_each(|prompt| prompt.overhear(&chunk[..len]));
                 matches!(write_all(self.user.screen, &chunk[..len]), Ok(()) | Err(Errno::BADF))
             }
             _ => false,

@@ -16,11 +16,17 @@ const UNDECIDED: ScmpAction = ScmpAction::Trace(0);
 
 fn main() -> Result<(), Box<dyn Error>> {
     let out = std::path::PathBuf::from(std::env::var("OUT_DIR")?);
-    for (name, trap_reads) in [("trap-reads.bpf", true), ("pass-reads.bpf", false)] {
+    // Each with the flags that let an open for reading pass.
+    let filters = [
+        ("trap-all.bpf", None),
+        ("trap-reads.bpf", Some(libc::O_DIRECTORY)),
+        ("pass-reads.bpf", Some(0)),
+    ];
+    for (name, passing) in filters {
         let path = out.join(name);
         // libseccomp has no order among rules, so each rank is a program of its own.
         let stages = [
-            compile(rules::exemptions(trap_reads), UNDECIDED, &path)?,
+            compile(rules::exemptions(passing), UNDECIDED, &path)?,
             compile(rules::by_argument(), UNDECIDED, &path)?,
             // What is not listed is new or obscure, and libraries cope with an old kernel's answer.
             compile(rules::by_number(), ScmpAction::Errno(libc::ENOSYS), &path)?,

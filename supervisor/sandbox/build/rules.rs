@@ -31,15 +31,14 @@ fn when(action: ScmpAction, name: &'static str, conditions: &[ScmpArgCompare]) -
 const SOCKET_TYPE: c_int = 0xf;
 
 /// Uses of a call that are harmless, although later stages trap or refuse it.
-pub fn exemptions(trap_reads: bool) -> Vec<Rule> {
+pub fn exemptions(passing: Option<c_int>) -> Vec<Rule> {
     let mut rules = Vec::new();
     let changes = O_ACCMODE | O_CREAT | O_TRUNC | (O_TMPFILE & !O_DIRECTORY);
     for (name, flags) in [("open", 1), ("openat", 2)] {
         // Such a descriptor gives no content, and its later use is judged.
         rules.push(when(Allow, name, &[masked(flags, O_PATH, O_PATH)]));
         // A directory gives only names, which may show.
-        let required = if trap_reads { O_DIRECTORY } else { 0 };
-        rules.push(when(Allow, name, &[masked(flags, changes | required, required)]));
+        rules.extend(passing.map(|it| when(Allow, name, &[masked(flags, changes | it, it)])));
     }
     // Cloning needs both files open, and mapping extents changes nothing.
     const FS_IOC_FIEMAP: c_int = 0xc020_660b_u32 as c_int;

@@ -15,9 +15,11 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::DumpableBehavior;
 
+use crate::launch::Traps;
 use crate::walls::{identity, landlock, terminal::Terminal};
 use crate::{Channel, Plan, Status, sys};
 
+const TRAP_ALL: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/trap-all.bpf"));
 const TRAP_READS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/trap-reads.bpf"));
 const PASS_READS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/pass-reads.bpf"));
 
@@ -68,13 +70,17 @@ fn confine(plan: &Plan, terminal: Option<&Terminal>) -> Result<Option<OwnedFd>> 
     identity::drop_all().context("cannot drop capabilities")?;
     landlock::confine_command()?;
     // An LSM program can attach and yet never be called, so only a denial counts as proof.
-    if plan.uses_ebpf() {
+    if plan.uses_ebpf {
         let open = |path| rustix::fs::open(path, OFlags::RDONLY, Mode::empty()).err();
         if (open(PROBE), open("/proc/self/limits")) != (Some(Errno::ACCESS), None) {
             return Ok(None);
         }
     }
-    let filter = if plan.traps_reads() { TRAP_READS } else { PASS_READS };
+    let filter = match plan.traps() {
+        Traps::All => TRAP_ALL,
+        Traps::Reads => TRAP_READS,
+        Traps::Changes => PASS_READS,
+    };
     let listener = sys::seccomp::install(filter)
         .context("cannot install the seccomp filter, which needs Linux 5.19 or later")?;
     Ok(Some(listener))

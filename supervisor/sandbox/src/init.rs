@@ -78,10 +78,9 @@ fn confine_and_serve(plan: &Plan, lines: &Lines) -> Result<std::convert::Infalli
     // The command's exec is its first trapped call, so it waits until the broker serves.
     ensure!(matches!(lines.control.receive()?, Some((Command::Start, _))), GIVEN_UP);
     std::thread::scope(|scope| {
-        let ended =
-            broker.start(scope).map_err(Into::into).and_then(|()| reaper.run(&lines.control));
-        let status =
-            ended.map_or_else(|error| Status::Failed(format!("{error:#}")), Status::Exited);
+        let reap = |()| reaper.run(&lines.control, |policy| broker.reload(policy));
+        let ended = broker.start(scope).map_err(Into::into).and_then(reap);
+        let status = ended.unwrap_or_else(|error| Status::Failed(format!("{error:#}")));
         _ = lines.control.send(&status, &[]);
         sys::process::exit(0)
     })

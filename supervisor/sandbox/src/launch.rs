@@ -5,9 +5,10 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
-use agent_run_policy::{OnViolation, Policy};
-use anyhow::{Context, Result, anyhow, bail};
+use agent_run_policy::{Level, Policy};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use rustix::io::Errno;
@@ -23,21 +24,12 @@ const NAMESPACES: i32 = libc::CLONE_NEWUSER
     | libc::CLONE_NEWUTS
     | libc::CLONE_NEWCGROUP;
 
-/// What judges reads. The broker judges changes to files in both cases.
-#[derive(Clone, Copy)]
-pub enum Decider<'a> {
-    Broker,
-    Ebpf {
-        /// The cgroup that the programs confine.
-        cgroup: BorrowedFd<'a>,
-    },
-}
-
 pub struct Plan<'a> {
-    pub policy: &'a Policy,
+    pub policy: &'a Arc<Policy>,
     pub command: &'a [OsString],
     pub user: Option<&'a User>,
-    pub decider: Decider<'a>,
+    /// Whether the eBPF programs judge reads. The broker judges changes to files in any case.
+    pub uses_ebpf: bool,
     /// Which of standard input, output and error the run's own terminal replaces.
     pub terminal: [bool; 3],
     /// Whether the command starts as that terminal's foreground job.
@@ -46,16 +38,84 @@ pub struct Plan<'a> {
     pub datagrams: &'a [SocketAddr],
 }
 
+/// Which opens reach the broker.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Traps {
+    Changes,
+    /// And those that read a file.
+    Reads,
+    /// And those that list a directory.
+    All,
+}
+
+impl Traps {
+    fn needed(policy: &Policy, uses_ebpf: bool) -> Traps {
+        match policy.level {
+            Level::All => Traps::All,
+            _ if policy.holds_reads() || (policy.files.has_read_exceptions && !uses_ebpf) => {
+                Traps::Reads
+            }
+            _ => Traps::Changes,
+        }
+    }
+}
+
 impl Plan<'_> {
-    pub(crate) fn uses_ebpf(&self) -> bool {
-        matches!(self.decider, Decider::Ebpf { .. })
+    pub(crate) fn traps(&self) -> Traps {
+        Traps::needed(self.policy, self.uses_ebpf)
+    }
+}
+
+/// Commands a run's PID 1 from any thread.
+pub struct Remote {
+    control: Channel<Command, Status>,
+    uses_ebpf: bool,
+    traps: Traps,
+}
+
+impl Remote {
+    pub fn send(&self, command: &Command, fds: &[BorrowedFd]) -> std::io::Result<()> {
+        self.control.send(command, fds)
     }
 
-    /// A hook cannot hold a call while the run is paused or killed, so then the broker reads too.
-    pub(crate) fn traps_reads(&self) -> bool {
-        self.policy.on_violation != OnViolation::Deny
-            || (self.policy.files.has_read_exceptions && !self.uses_ebpf())
+    /// Whether the seccomp filter, which cannot change, would do for `policy`.
+    pub fn check(&self, policy: &Policy) -> Result<()> {
+        ensure!(
+            Traps::needed(policy, self.uses_ebpf) <= self.traps,
+            "this needs new traps: the broker would have to see reads, and the run was started \
+             without; start it again to apply this"
+        );
+        Ok(())
     }
+
+    pub fn encode(&self, policy: &Policy) -> Result<File> {
+        Ok(in_memory(&postcard::to_stdvec(policy).context("a path in the policy is not UTF-8")?)?)
+    }
+
+    /// Every call that is served from now on is judged by the `encoded` policy.
+    pub fn reload(&self, encoded: File, is_frozen: bool) -> Result<()> {
+        self.command(&Command::Reload, Some(encoded.as_fd()), is_frozen)
+    }
+
+    /// Returns once PID 1 has obeyed. One that is frozen will, in order, when it thaws.
+    pub fn command(
+        &self,
+        command: &Command,
+        with: Option<BorrowedFd>,
+        is_frozen: bool,
+    ) -> Result<()> {
+        let (ours, theirs) = Channel::<(), ()>::pair()?;
+        self.send(command, &Vec::from_iter([theirs.as_fd()].into_iter().chain(with)))?;
+        drop(theirs);
+        ensure!(is_frozen || ours.receive()?.is_some(), "the run has ended");
+        Ok(())
+    }
+}
+
+fn in_memory(content: &[u8]) -> std::io::Result<File> {
+    let mut file =
+        File::from(rustix::fs::memfd_create("agent-run", rustix::fs::MemfdFlags::CLOEXEC)?);
+    file.write_all(content).map(|()| file)
 }
 
 /// A run's PID 1. Dropping this ends the run.
@@ -75,19 +135,15 @@ pub struct Built {
 }
 
 /// Starts PID 1, which waits for [`Sandbox::build`]. The caller has one thread.
-pub fn launch(plan: &Plan) -> Result<(Sandbox, Channel<(), Report>)> {
+pub fn launch(plan: &Plan, cgroup: Option<&File>) -> Result<(Sandbox, Channel<(), Report>)> {
     sys::process::keep_child_statuses()?;
     let (control, init_control) = Channel::pair()?;
     let (reports, init_reports) = Channel::pair()?;
     let mirrors =
         (!plan.policy.view.mirrored_directories().is_empty()).then(Channel::pair).transpose()?;
     let (keeper, init_keeper) = mirrors.unzip();
-    let cgroup = match plan.decider {
-        Decider::Broker => None,
-        Decider::Ebpf { cgroup } => Some(cgroup),
-    };
     let lines = init::Lines { control: init_control, reports: init_reports, keeper: init_keeper };
-    let pid = sys::process::spawn(NAMESPACES, cgroup, || init::run(plan, lines))
+    let pid = sys::process::spawn(NAMESPACES, cgroup.map(AsFd::as_fd), || init::run(plan, lines))
         .map_err(namespace_error)?;
     let sandbox = Sandbox { pid, control };
 
@@ -102,14 +158,7 @@ pub fn launch(plan: &Plan) -> Result<(Sandbox, Channel<(), Report>)> {
 impl Sandbox {
     /// `stores`: the PEM and Java stores of authorities, if the view has those.
     pub fn build(&self, variables: Vec<(OsString, OsString)>, stores: &[&[u8]]) -> Result<()> {
-        let in_memory = |content: &&[u8]| {
-            let mut file = File::from(rustix::fs::memfd_create(
-                "authorities",
-                rustix::fs::MemfdFlags::CLOEXEC,
-            )?);
-            file.write_all(content).map(|()| file)
-        };
-        let files = stores.iter().map(in_memory).collect::<std::io::Result<Vec<_>>>()?;
+        let files = stores.iter().copied().map(in_memory).collect::<std::io::Result<Vec<_>>>()?;
         // If PID 1 has failed already, `built` gives its reason.
         match self
             .control
@@ -136,6 +185,11 @@ impl Sandbox {
             Some((Status::Failed(why), _)) => Err(anyhow!(why)),
             _ => bail!("the run's first process ended while it built the walls"),
         }
+    }
+
+    pub fn remote(&self, plan: &Plan) -> Result<Remote> {
+        let control = self.control.try_clone()?;
+        Ok(Remote { control, uses_ebpf: plan.uses_ebpf, traps: plan.traps() })
     }
 
     pub fn send(&self, command: &Command) {

@@ -21,13 +21,10 @@ mod walls;
 
 pub use broker::internet_address;
 pub use channel::Channel;
-pub use launch::{Built, Decider, Plan, Sandbox, launch};
-pub use message::{Actor, Command, Notice, Report, Status};
+pub use launch::{Built, Plan, Remote, Sandbox, launch};
+pub use message::{Actor, Command, Executables, Notice, Report, Status};
 pub use reaper::FORWARDED;
 pub use walls::identity::User;
 pub use walls::landlock::{confines_unix_sockets, landlock_abi};
 
-/// A panic ends the process, so no lock is ever found poisoned.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
+use agent_run_policy::lock;

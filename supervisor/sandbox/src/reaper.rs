@@ -1,12 +1,14 @@
 //! PID 1's main thread: it reaps the run's orphans, and passes signals to the command.
 
+use std::os::fd::OwnedFd;
 use std::sync::{Condvar, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::time::Instant;
 
 use anyhow::{Result, bail};
 use nix::sys::signal::{SigSet, Signal, kill, killpg};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::walls::network;
 use crate::walls::terminal::Terminal;
@@ -59,22 +61,42 @@ impl Reaper {
         drop(self.resumed.wait_while(lock(&self.paused), |paused| *paused));
     }
 
-    /// Returns the command's status once it has ended.
-    pub fn run(&self, control: &Channel<Status, Command>) -> Result<i32> {
+    /// Returns once the command has ended, or its time is up.
+    pub fn run(
+        &self,
+        control: &Channel<Status, Command>,
+        reload: impl Fn(OwnedFd) -> Result<()>,
+    ) -> Result<Status> {
+        let mut deadline = None::<Instant>;
         let watched = SigSet::from_iter(FORWARDED.into_iter().chain([Signal::SIGCHLD]));
         let signals =
             SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
         loop {
             let mut ready =
                 [PollFd::new(&signals, PollFlags::IN), PollFd::new(control, PollFlags::IN)];
-            rustix::io::retry_on_intr(|| poll(&mut ready, None))?;
+            let left = deadline.map(|at| at.saturating_duration_since(Instant::now()));
+            if left.is_some_and(|left| left.is_zero()) {
+                self.obey(&Command::Kill);
+                return Ok(Status::OutOfTime);
+            }
+            let left = left.map(Timespec::try_from).transpose()?;
+            rustix::io::retry_on_intr(|| poll(&mut ready, left.as_ref()))?;
             if !ready[1].revents().is_empty() {
                 match control.receive()? {
                     // The visitor is turned away if this fails.
                     Some((Command::LendSockets, mut asker)) => {
                         _ = asker.pop().map(network::lend_sockets)
                     }
-                    Some((command, _)) => self.obey(&command),
+                    Some((Command::Deadline(left), _)) => {
+                        deadline = left.map(|it| Instant::now() + it)
+                    }
+                    Some((command, fds)) => {
+                        let mut fds = fds.into_iter();
+                        let asker = fds.next().map(Channel::<(), ()>::from);
+                        fds.try_for_each(&reload)?;
+                        self.obey(&command);
+                        _ = asker.map(|asker| asker.send(&(), &[]));
+                    }
                     None => bail!("the supervisor is gone"),
                 }
             }
@@ -82,7 +104,7 @@ impl Reaper {
                 if info.ssi_signo != libc::SIGCHLD as u32 {
                     self.obey(&Command::Signal { number: info.ssi_signo as i32, group: false });
                 } else if let Some(status) = self.reap(control)? {
-                    return Ok(status);
+                    return Ok(Status::Exited(status));
                 }
             }
         }
@@ -100,14 +122,15 @@ impl Reaper {
             Command::Foreground => {
                 _ = self.terminal.as_ref().map(|terminal| terminal.give_to(self.command))
             }
-            Command::Pause | Command::Resume => {
-                let pause = matches!(command, Command::Pause);
-                *lock(&self.paused) = pause;
+            Command::Pause { paused, signal } => {
+                *lock(&self.paused) = paused;
                 self.resumed.notify_all();
-                _ = kill(EVERYONE, if pause { Signal::SIGSTOP } else { Signal::SIGCONT });
+                if signal {
+                    _ = kill(EVERYONE, if paused { Signal::SIGSTOP } else { Signal::SIGCONT });
+                }
             }
             Command::Kill => _ = kill(EVERYONE, Signal::SIGKILL),
-            Command::Build { .. } | Command::Start | Command::LendSockets => {}
+            _ => {}
         }
     }
 

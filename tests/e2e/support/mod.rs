@@ -266,8 +266,10 @@ impl Lab {
         self.cli(&["log", "--json"]).exits(0).json()
     }
 
+    /// With repeats unfolded.
     pub fn denials(&self) -> Vec<Value> {
-        self.events().into_iter().filter(|event| event["verdict"] == "deny").collect()
+        let denials = self.events().into_iter().filter(|event| event["verdict"] == "deny");
+        denials.flat_map(|it| vec![it.clone(); it["count"].as_u64().unwrap() as usize]).collect()
     }
 
     /// Demands denials in the latest run: each an action, part of its target, and part of its rule.

@@ -23,6 +23,7 @@ use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::refusal::Answer;
 use crate::Connection;
+use crate::passage::Sending;
 use crate::secrets::basic_credentials;
 use crate::sieve::{Sieve, swap};
 
@@ -42,8 +43,11 @@ pub fn whole(bytes: Bytes) -> Body {
 
 /// If a request is refused, the rest of its body is still taken for a while. Many clients do not
 /// look at an answer while they cannot send.
-pub fn from_agent(body: Incoming) -> Body {
-    struct Patient(Option<Incoming>);
+pub fn from_agent(body: Incoming, sending: Sending) -> Body {
+    struct Patient(
+        Option<Incoming>,
+        #[expect(dead_code, reason = "it counts while it lives")] Sending,
+    );
 
     impl hyper::body::Body for Patient {
         type Data = Bytes;
@@ -79,7 +83,7 @@ pub fn from_agent(body: Incoming) -> Body {
         }
     }
 
-    Patient(Some(body)).boxed_unsync()
+    Patient(Some(body), sending).boxed_unsync()
 }
 
 /// Passes a message's headers through `sieve`.

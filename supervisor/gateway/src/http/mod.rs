@@ -15,7 +15,7 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::{Request, Response, StatusCode, client, server};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use tokio::task::JoinHandle;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::connection::Stream;
 use crate::shared::Shared;
@@ -66,7 +66,7 @@ struct Session {
     /// The bytes of the HTTP/1 head that is arriving. The parser drops a header that makes it ambiguous.
     arriving: Mutex<Option<Vec<u8>>>,
     /// What the connection has turned into.
-    websocket: Mutex<Option<JoinHandle<io::Result<()>>>>,
+    websocket: Mutex<Option<AbortOnDropHandle<io::Result<()>>>>,
 }
 
 impl Connection {
@@ -76,6 +76,7 @@ impl Connection {
         upstream: Upstream,
     ) -> io::Result<()> {
         let Upstream { stream, multiplexed, confidential } = upstream;
+        self.passage.set_parsed();
         let stream = stream.map_err(|error| error.to_string());
         if multiplexed {
             return Box::pin(self.forward_multiplexed(agent, stream, confidential)).await;

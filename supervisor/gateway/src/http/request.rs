@@ -1,8 +1,11 @@
 //! What a request has to pass before it leaves.
 
+use std::sync::Arc;
+
+use agent_run_policy::Judgement;
 use agent_run_policy::net::UrlPath;
 use agent_run_policy::quota::Resource;
-use agent_run_policy::{Action, Judgement};
+use agent_run_recorder::{Action, Detail};
 use hyper::body::{Body as _, Incoming};
 use hyper::header::{self, HeaderValue};
 use hyper::http::request::Parts;
@@ -12,7 +15,7 @@ use hyper::{Method, Request, StatusCode, Uri, Version};
 use super::Session;
 use super::body::{self, Body};
 use super::refusal::{Answer, Refusal};
-use crate::connection::Opening;
+use crate::Connection;
 use crate::sieve::Sieve;
 
 /// Headers by which some servers let a request be another than it says.
@@ -22,6 +25,8 @@ const PATH_OVERRIDES: [&str; 2] = ["x-original-url", "x-rewrite-url"];
 
 /// What is needed to deliver a request's answer.
 pub struct Admitted {
+    /// Under the policy that has judged the request.
+    pub connection: Arc<Connection>,
     /// As the record names it.
     pub target: String,
     pub websocket: bool,
@@ -35,8 +40,8 @@ impl Session {
         raw: &[u8],
     ) -> Result<(Request<Body>, Admitted), Refusal> {
         let (mut head, body) = request.into_parts();
-        let body = body::from_agent(body);
-        let connection = &self.connection;
+        let connection = &self.connection.latest();
+        let body = body::from_agent(body, connection.passage.sending());
         let gateway = &connection.gateway;
         // With no query, which is where tokens go.
         let target = format!("{} {}{}", head.method, connection.destination, head.uri.path());
@@ -48,12 +53,23 @@ impl Session {
             refuse(Judgement::wall(why));
             return Err(Refusal::new(StatusCode::BAD_REQUEST, why));
         }
-        if let Some(why) = self.misdirection(&head) {
+        if let Some(why) = connection.misdirection(&head) {
             return Err(refuse(Judgement::wall(&why)));
         }
-        let judgement = (connection.opening > Opening::No).then(|| self.judge(&mut head));
-        if let Some(denial) = judgement.clone().filter(|it| it.blocks(gateway.policy.audits())) {
-            return Err(refuse(denial));
+        let mut judgement = connection.settled(connection.judge(&mut head));
+        if judgement.needs_answer(gateway.policy.audits()) {
+            // The path has been normalised, and what is shown is what is sent.
+            let shown = format!("{} {}{}", head.method, connection.destination, head.uri.path());
+            if !Box::pin(connection.passage.witness.ask(Action::Request, &shown, judgement.clone()))
+                .await
+            {
+                judgement.reason.insert_str(0, "not approved: ");
+                return Err(judgement.into());
+            }
+            judgement = judgement.approved();
+        }
+        if judgement.blocks(gateway.policy.audits()) {
+            return Err(refuse(judgement));
         }
         let websocket = head
             .headers
@@ -89,7 +105,7 @@ impl Session {
         let head_size = (target.len()
             + head.uri.query().map_or(0, str::len)
             + body::size_of_headers(&head.headers)) as u64;
-        gateway
+        let used = gateway
             .secrets
             .inject(&connection.destination, &mut head.headers, self.confidential)
             .await
@@ -105,19 +121,26 @@ impl Session {
         if meters.count(Resource::Upload) && !body.is_end_stream() {
             body = body::counted(body, connection.clone());
         }
-        judgement
-            .into_iter()
-            .for_each(|judgement| _ = connection.decide(Action::Request, &target, judgement));
-        Ok((Request::from_parts(head, body), Admitted { target, websocket }))
+        connection.decide(Action::Request, &target, judgement);
+        for secret in used {
+            let detail =
+                Detail { to: Some(connection.destination.to_string()), ..Detail::default() };
+            connection.passage.witness.saw(Action::Secret, &secret.name, secret.grant(), detail);
+        }
+        Ok((
+            Request::from_parts(head, body),
+            Admitted { connection: connection.clone(), target, websocket },
+        ))
     }
+}
 
+impl Connection {
     /// Why the request is for some other host than the one that was allowed.
     fn misdirection(&self, head: &Parts) -> Option<String> {
         let header =
             head.headers.get(header::HOST).map(|it| Authority::try_from(it.as_bytes()).ok());
         let mut claims = header.into_iter().chain(head.uri.authority().cloned().map(Some));
-        let is_ours =
-            |it: &Authority| self.connection.may_claim(it.host()) && !it.as_str().contains('@');
+        let is_ours = |it: &Authority| self.may_claim(it.host()) && !it.as_str().contains('@');
         let other = claims.find(|claim| !claim.as_ref().is_some_and(is_ours));
         let other = other.map(|claim| {
             format!("its Host is {}", claim.as_ref().map_or("malformed", Authority::as_str))
@@ -127,7 +150,7 @@ impl Session {
 
     /// Also rewrites the path to the one that was judged.
     fn judge(&self, head: &mut Parts) -> Judgement {
-        let (net, connection) = (&self.connection.gateway.policy.net, &self.connection);
+        let (net, connection) = (&self.gateway.policy.net, self);
         if !net.judges_requests(&connection.destination, &connection.client) {
             return net.judge(&connection.destination, &connection.client);
         }
@@ -148,7 +171,8 @@ impl Session {
         let overrides = METHOD_OVERRIDES.iter().flat_map(|name| head.headers.get_all(*name));
         let denial =
             overrides.map(|it| judge(it.to_str().unwrap_or("?").trim())).find(|it| !it.allowed);
-        denial.unwrap_or_else(|| judge(head.method.as_str()))
+        // A person would be shown the method that it pretends to have.
+        denial.map_or_else(|| judge(head.method.as_str()), |it| Judgement { asks: false, ..it })
     }
 }
 

@@ -6,6 +6,7 @@ use hyper::ext::ReasonPhrase;
 use hyper::upgrade::OnUpgrade;
 use hyper::{Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::body::{self, Body, Error};
 use super::refusal::Refusal;
@@ -22,7 +23,7 @@ impl Session {
         admitted: Admitted,
         agent: OnUpgrade,
     ) -> Result<Response<Body>, Refusal> {
-        let (connection, Admitted { target, websocket }) = (self.connection.clone(), admitted);
+        let Admitted { connection, target, websocket } = admitted;
         let upstream = hyper::upgrade::on(&mut response);
         let (mut head, body) = response.into_parts();
         if head.status == StatusCode::UNAUTHORIZED {
@@ -50,12 +51,14 @@ impl Session {
                     "the server switched to another protocol unasked",
                 ));
             }
-            *lock(&self.websocket) = Some(tokio::spawn(async move {
+            let sending = connection.passage.sending();
+            *lock(&self.websocket) = Some(AbortOnDropHandle::new(tokio::spawn(async move {
+                let _sending = sending;
                 let (agent, upstream) =
                     tokio::try_join!(agent, upstream).map_err(std::io::Error::other)?;
                 websocket::relay(&connection, &target, TokioIo::new(agent), TokioIo::new(upstream))
                     .await
-            }));
+            })));
         }
         Ok(Response::from_parts(head, body))
     }

@@ -40,7 +40,10 @@ pub struct Unstored {
 }
 
 impl Lane {
-    pub fn obtain(patterns: &[Pattern], cache: &Path) -> Result<(Lane, Option<Unstored>), Error> {
+    pub(crate) fn obtain(
+        patterns: &[Pattern],
+        cache: &Path,
+    ) -> Result<(Lane, Option<Unstored>), Error> {
         let mut key = Key(Sha256::new());
         (FORMAT, LISTS, env!("CARGO_PKG_VERSION"), patterns).hash(&mut key);
         let path = cache.join(format!("{:x}", key.0.finalize()));
@@ -55,18 +58,47 @@ impl Lane {
         Ok((lane, unstored))
     }
 
-    fn encode(&self) -> Vec<u8> {
+    /// Renumbers the lane for a place this much further into the tables.
+    pub fn shift(&mut self, cells: u32, matches: u32) {
+        let moved = |index: u32, by: u32| if index == 0 { 0 } else { index.wrapping_add(by) };
+        self.start = moved(self.start, cells);
+        for Cell { owner, target } in &mut self.cells {
+            *target = moved(*target, cells);
+            *owner = match owner.checked_sub(Cell::HEADER) {
+                Some(index) => Cell::HEADER | moved(index, matches),
+                None => owner.wrapping_add(cells),
+            };
+        }
+    }
+
+    /// Whether no walk can be led out of the lane, as it must not be where lanes are of several users.
+    pub fn is_sound(&self) -> bool {
+        let is_state =
+            |index: u32| self.cells.get(index as usize).is_some_and(|it| it.owner >= Cell::HEADER);
+        let is_sound = |&Cell { owner, target }: &Cell| match owner.checked_sub(Cell::HEADER) {
+            Some(index) => is_state(target) && (index as usize) < self.matches.len(),
+            None => is_state(target) && is_state(owner),
+        };
+        is_state(self.start) && self.cells.iter().all(is_sound)
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
         let head = [self.start, self.cells.len() as u32, self.matches.len() as u32];
         [bytes_of(&head), cast_slice(&self.cells), cast_slice(&self.matches)].concat()
     }
 
-    /// Straight into the tables: a launch spends more on touching fresh memory than on reading.
     fn read(path: &Path) -> Option<Lane> {
-        let (mut file, mut head) = (File::open(path).ok()?, [0_u32; 3]);
+        let file = File::open(path).ok()?;
+        Lane::decode(&file, file.metadata().ok()?.len())
+    }
+
+    /// Straight into the tables: a launch spends more on touching fresh memory than on reading.
+    pub fn decode(mut file: impl Read, len: u64) -> Option<Lane> {
+        let mut head = [0_u32; 3];
         file.read_exact(bytes_of_mut(&mut head)).ok()?;
         let [start, cells, matches] = head.map(|it| it as usize);
         let size = size_of_val(&head) + cells * size_of::<Cell>() + matches * size_of::<Matches>();
-        (file.metadata().ok()?.len() == size as u64).then_some(())?;
+        (len == size as u64).then_some(())?;
         let mut lane =
             Lane { cells: zeroed_vec(cells), matches: zeroed_vec(matches), start: start as u32 };
         file.read_exact(cast_slice_mut(&mut lane.cells))

@@ -8,20 +8,24 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use agent_run_matcher::{Cell, Entry, LANES, List, Matches, Tables, Walk};
+use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::glob::{Part, PathGlob};
-pub use lane::Unstored;
-use lane::{Lane, Pattern};
+use lane::Pattern;
+pub use lane::{Lane, Unstored};
 
 /// The lane of the patterns that do not float.
 pub(crate) const ANCHORED: usize = 2;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Automaton {
     pub cells: Vec<Cell>,
     pub matches: Vec<Matches>,
     pub start: [u32; LANES],
+    /// Where each lane begins in `cells` and in `matches`.
+    origins: [(u32, u32); LANES],
+    #[serde(skip)]
     pub unstored: Vec<Unstored>,
 }
 
@@ -75,11 +79,12 @@ impl<'a> Builder<'a> {
             cells: Vec::new(),
             matches: Vec::new(),
             start: [0; LANES],
+            origins: [(0, 0); LANES],
             unstored: Vec::new(),
         };
         for (number, patterns) in self.lanes.iter().enumerate() {
             let (lane, unstored) = Lane::obtain(patterns, cache)?;
-            automaton.start[number] = automaton.append(lane);
+            automaton.append(number, lane);
             automaton.unstored.extend(unstored);
         }
         Ok(automaton)
@@ -87,24 +92,31 @@ impl<'a> Builder<'a> {
 }
 
 impl Automaton {
-    /// Returns the lane's start state in its new place.
-    fn append(&mut self, lane: Lane) -> u32 {
-        // The built-in lane comes first, and is usually the largest.
-        if self.cells.is_empty() {
-            (self.cells, self.matches) = (lane.cells, lane.matches);
-            return lane.start;
-        }
+    fn append(&mut self, number: usize, mut lane: Lane) {
         let (cells, matches) = (self.cells.len() as u32, self.matches.len() as u32);
-        let moved = |index: u32, by: u32| if index == 0 { 0 } else { index + by };
-        self.cells.extend(lane.cells.iter().map(|&Cell { owner, target }| Cell {
-            owner: if owner < Cell::HEADER {
-                owner + cells
-            } else {
-                Cell::HEADER | moved(owner - Cell::HEADER, matches)
-            },
-            target: moved(target, cells),
-        }));
-        self.matches.extend(lane.matches);
-        moved(lane.start, cells)
+        // The built-in lane comes first, and is usually the largest.
+        if number == 0 {
+            (self.cells, self.matches) = (lane.cells, lane.matches);
+        } else {
+            lane.shift(cells, matches);
+            self.cells.extend(lane.cells);
+            self.matches.extend(lane.matches);
+        }
+        (self.start[number], self.origins[number]) = (lane.start, (cells, matches));
+    }
+
+    /// The lanes as they were compiled, so that runs can share those that they have in common.
+    pub fn lanes(&self) -> [Lane; LANES] {
+        let end = (self.cells.len() as u32, self.matches.len() as u32);
+        std::array::from_fn(|number| {
+            let (from, to) = (self.origins[number], *self.origins.get(number + 1).unwrap_or(&end));
+            let mut lane = Lane {
+                cells: self.cells[from.0 as usize..to.0 as usize].into(),
+                matches: self.matches[from.1 as usize..to.1 as usize].into(),
+                start: self.start[number],
+            };
+            lane.shift(from.0.wrapping_neg(), from.1.wrapping_neg());
+            lane
+        })
     }
 }

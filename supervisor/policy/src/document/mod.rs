@@ -6,23 +6,56 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
+use crate::limits::Limits;
 use crate::quota::Quota;
 use crate::rule::Source;
 use crate::{Error, Key, Origin, Rule};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Mode {
     #[default]
     Enforce,
     Audit,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum OnViolation {
     #[default]
     Deny,
     Pause,
     Kill,
+}
+
+/// How much of what is allowed goes into the record.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    #[default]
+    Changes,
+    /// Reads too.
+    All,
+}
+
+/// `[approvals]`: how a person hears of a question, and how long they have.
+#[derive(Clone, Debug, Default)]
+pub struct Approvals {
+    pub timeout: Option<Duration>,
+    pub command: Option<String>,
+    pub prompt: Option<bool>,
+}
+
+impl Approvals {
+    /// These settings, and `other`'s where there are none.
+    pub(crate) fn or(self, other: &Approvals) -> Approvals {
+        Approvals {
+            timeout: self.timeout.or(other.timeout),
+            command: self.command.or(other.command.clone()),
+            prompt: self.prompt.or(other.prompt),
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -53,6 +86,10 @@ pub struct Document {
     pub quotas: Vec<Quota>,
     pub known_keys: Option<(bool, Origin)>,
     pub scan_responses: Option<bool>,
+    pub limits: Limits,
+    pub level: Option<Level>,
+    pub requires_daemon: Option<(bool, Origin)>,
+    pub approvals: Approvals,
 }
 
 impl Document {
@@ -72,6 +109,10 @@ impl Document {
         self.set.extend(child.set);
         self.known_keys = child.known_keys.or(self.known_keys.take());
         self.scan_responses = child.scan_responses.or(self.scan_responses);
+        self.limits.merge(child.limits);
+        self.level = child.level.or(self.level);
+        self.requires_daemon = child.requires_daemon.or(self.requires_daemon.take());
+        self.approvals = child.approvals.or(&self.approvals);
         if let Some(ports) = child.publish {
             self.publish.get_or_insert_default().extend(ports);
         }

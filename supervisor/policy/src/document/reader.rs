@@ -1,18 +1,20 @@
 //! One layer's TOML, checked against the policy language.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::{Document, Mode, OnViolation, WrittenSecret};
+use super::{Document, Level, Mode, OnViolation, WrittenSecret};
+use crate::limits::{Bounded, Limit};
 use crate::quota::{Quota, Resource, duration};
 use crate::rule::Source;
 use crate::text::closest;
 use crate::{Error, Key, Origin, Rule};
 
 /// Every key that is not a [`Key`].
-pub const SETTINGS: [&str; 13] = [
+pub const SETTINGS: [&str; 22] = [
     "version",
     "extends",
     "mode",
@@ -26,27 +28,23 @@ pub const SETTINGS: [&str; 13] = [
     "content.responses",
     "limits.upload",
     "limits.requests",
-];
-
-const SECTIONS: [&str; 8] = ["files", "exec", "net", "env", "git", "content", "limits", "expect"];
-
-/// Keys of the language that this version cannot enforce, and so refuses.
-const NOT_BUILT: [&str; 14] = [
-    "files.ask",
-    "exec.ask",
-    "net.ask",
     "limits.time",
     "limits.memory",
     "limits.cpus",
     "limits.processes",
-    "limits.tokens",
-    "limits.spend",
-    "limits.tool_calls",
-    "models",
-    "tools",
-    "after",
-    "record",
+    "record.level",
+    "require_daemon",
+    "approvals.timeout",
+    "approvals.command",
+    "approvals.prompt",
 ];
+
+const SECTIONS: [&str; 10] =
+    ["files", "exec", "net", "env", "git", "content", "limits", "record", "approvals", "expect"];
+
+/// Keys of the language that this version cannot enforce, and so refuses.
+const NOT_BUILT: [&str; 6] =
+    ["limits.tokens", "limits.spend", "limits.tool_calls", "models", "tools", "after"];
 
 type Value<'a> = Spanned<DeValue<'a>>;
 
@@ -125,6 +123,27 @@ impl Reader<'_> {
             "limits.requests" => {
                 self.document.quotas.push(self.quota(Resource::Requests, value, origin)?)
             }
+            _ if let Some(kind) = Bounded::ALL.into_iter().find(|it| it.key() == name) => {
+                let limit = Limit::parse(kind, amount(value), origin);
+                let (what, example) = kind.syntax();
+                self.document
+                    .limits
+                    .set(limit.ok_or_else(|| self.expected(value, name, what, example))?);
+            }
+            "record.level" => {
+                let choices = [("changes", Level::Changes), ("all", Level::All)];
+                self.document.level = Some(self.choice(name, value, &choices)?);
+            }
+            "require_daemon" => {
+                self.document.requires_daemon = Some((self.boolean(name, value)?, origin))
+            }
+            "approvals.timeout" => {
+                self.document.approvals.timeout = Some(self.duration(name, value)?)
+            }
+            "approvals.command" => {
+                self.document.approvals.command = Some(self.string(name, value)?.0)
+            }
+            "approvals.prompt" => self.document.approvals.prompt = Some(self.boolean(name, value)?),
             "secrets" => {
                 let table = value.get_ref().as_table();
                 for (key, value) in table.ok_or_else(|| {
@@ -162,7 +181,7 @@ impl Reader<'_> {
                     let rule = match item
                         .get_ref()
                         .as_table()
-                        .filter(|_| matches!(key, Key::NetAllow | Key::NetDeny))
+                        .filter(|_| matches!(key, Key::NetAllow | Key::NetAsk | Key::NetDeny))
                     {
                         Some(table) => self.rule_for_program(key, item, table)?,
                         None => self
@@ -249,12 +268,14 @@ impl Reader<'_> {
         ))
     }
 
+    fn duration(&self, name: &str, value: &Value) -> Result<Duration, Error> {
+        let example = format!("{name} = \"30m\"");
+        duration(amount(value))
+            .ok_or_else(|| self.expected(value, name, "a number of s, m, h or d", &example))
+    }
+
     fn quota(&self, resource: Resource, value: &Value, origin: Origin) -> Result<Quota, Error> {
-        let number =
-            value.get_ref().as_integer().filter(|it| it.radix() == 10).map(|it| it.as_str());
-        let quota = number
-            .or(value.get_ref().as_str())
-            .and_then(|text| Quota::parse(resource, text, origin));
+        let quota = Quota::parse(resource, amount(value), origin);
         let example = "upload = \"50MiB\", or requests = \"100/hour\"";
         quota.ok_or_else(|| {
             self.expected(
@@ -288,12 +309,7 @@ impl Reader<'_> {
                 "from" => secret.from = Some(self.string("from", value)?),
                 "hosts" => secret.hosts = self.strings("hosts", value)?,
                 "expose" => secret.expose = Some(self.boolean("expose", value)?),
-                "ttl" => {
-                    let ttl = value.get_ref().as_str().and_then(duration);
-                    secret.ttl = Some(ttl.ok_or_else(|| {
-                        self.expected(value, "ttl", "a number of s, m, h or d", "ttl = \"30m\"")
-                    })?);
-                }
+                "ttl" => secret.ttl = Some(self.duration("ttl", value)?),
                 other => {
                     let error = Error::new(format!("unknown key `secrets.{name}.{other}`"));
                     return Err(error
@@ -316,6 +332,15 @@ impl Reader<'_> {
                 None => Err(wrong(item)),
             })
             .collect()
+    }
+}
+
+/// The text of a decimal number or a string.
+fn amount<'v>(value: &'v Value) -> &'v str {
+    match value.get_ref() {
+        DeValue::Integer(number) if number.radix() == 10 => number.as_str(),
+        DeValue::Float(number) => number.as_str(),
+        other => other.as_str().unwrap_or_default(),
     }
 }
 

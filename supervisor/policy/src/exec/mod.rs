@@ -11,12 +11,14 @@ use agent_run_matcher::{Access, List};
 pub use invocation::{HEAD_LEN, Invocation};
 pub(crate) use rule::{ExecRule, find_program, is_program, spell_program};
 
+use serde::{Deserialize, Serialize};
+
 use crate::document::Document;
 use crate::files::grant::WritableTrees;
 use crate::files::{FileRules, Listed};
 use crate::glob::PathGlob;
 use crate::resolve::Resolver;
-use crate::{Context, Error, Judgement, Key, Rule};
+use crate::{Context, Error, Judgement, Key, Rule, Verdict};
 use invocation::Handover;
 use rule::is_fixed;
 
@@ -43,16 +45,17 @@ pub struct Outcome {
     pub image: Invocation,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 struct Lists {
     /// `None` where the host's policy has no such list.
     allow: Option<Vec<ExecRule>>,
+    ask: Vec<ExecRule>,
     deny: Vec<ExecRule>,
     cited: String,
     firm: bool,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct ExecRules {
     own: Lists,
     ceiling: Lists,
@@ -77,6 +80,7 @@ impl ExecRules {
             let allow = binds.then(|| list(Key::ExecAllow)).transpose()?;
             Ok::<_, Error>(Lists {
                 allow,
+                ask: list(Key::ExecAsk)?,
                 deny: list(Key::ExecDeny)?,
                 cited: document.cite(Key::ExecAllow),
                 firm,
@@ -121,6 +125,7 @@ impl ExecRules {
                     .is_some_and(|it| !it.rule.negated)
             };
             !lists.allow.as_ref().is_none_or(open)
+                || !lists.ask.is_empty()
                 || lists.deny.iter().any(|it| !it.words.is_empty() || it.rule.negated)
         })
     }
@@ -161,9 +166,10 @@ impl ExecRules {
                 }
                 _ => Some(self.judge_one(&call, files)).filter(|it| !it.allowed),
             };
-            if let Some(denial) = denial
-                .filter(|it| outcome.judgement.allowed || (it.firm && !outcome.judgement.firm))
-            {
+            let earlier = &outcome.judgement;
+            let harshness = |it: &Judgement| (it.verdict(), it.firm);
+            if let Some(denial) = denial.filter(|it| harshness(it) > harshness(earlier)) {
+                let denial = Judgement { firm: denial.firm || earlier.firm, ..denial };
                 (outcome.judgement, outcome.subject) = (denial, call.clone());
             }
             if handover == Handover::Script {
@@ -176,10 +182,10 @@ impl ExecRules {
     fn judge_one(&self, call: &Invocation, files: &FileRules) -> Judgement {
         let readable = files.ruling(call.file(), Access::Read, true);
         let unreadable = || files.explain(call.file(), Access::Read, true, readable);
-        let ceiling = self.ceiling.judge(call, files).filter(|it| !it.allowed);
-        let denial = ceiling.or_else(|| readable.firm.then(unreadable));
-        let own = denial.or_else(|| self.own.judge(call, files));
-        own.filter(|it| !it.allowed || readable.allowed).unwrap_or_else(unreadable)
+        let decides = |it: &Judgement| readable.allowed || it.verdict() == Verdict::Deny;
+        let own = self.own.judge(call, files).filter(decides).unwrap_or_else(unreadable);
+        let own = Judgement::stricter(readable.firm.then(unreadable), own);
+        Judgement::stricter(self.ceiling.judge(call, files), own)
     }
 
     /// Entries that change nothing, each with the entry that makes it so.
@@ -207,10 +213,8 @@ impl ExecRules {
 impl Lists {
     fn denial(&self, call: &Invocation, files: &FileRules) -> Option<Judgement> {
         let ExecRule { rule, .. } = self.deny.iter().rfind(|it| it.matches(call, files))?;
-        let words =
-            rule.text.split_once(' ').map_or(String::new(), |(_, words)| format!(" {words}"));
-        let lift = || Key::ExecDeny.line(&format!("!{}{words}", spell_call(call, files)));
-        (!rule.negated).then(|| Judgement::by(rule, false, self.firm).fixed_by(lift()))
+        (!rule.negated)
+            .then(|| Judgement::by(rule, false, self.firm).fixed_by(lift(rule, call, files)))
     }
 
     fn judge(&self, call: &Invocation, files: &FileRules) -> Option<Judgement> {
@@ -224,8 +228,18 @@ impl Lists {
         let grant = grant.map(|it| {
             if it.allowed { it } else { it.fixed_by(Key::ExecAllow.line(&spell_call(call, files))) }
         });
-        Judgement::overrule(self.denial(call, files), grant)
+        if let Some(denial) = self.denial(call, files) {
+            return Judgement::overrule(Some(denial), grant);
+        }
+        let ask = self.ask.iter().filter(|it| it.matches(call, files)).map(|it| &it.rule);
+        Judgement::question(ask, self.firm, grant, |rule| lift(rule, call, files))
     }
+}
+
+/// The line that takes this program out of `rule`.
+fn lift(rule: &Rule, call: &Invocation, files: &FileRules) -> String {
+    let words = rule.text.split_once(' ').map_or(String::new(), |(_, words)| format!(" {words}"));
+    rule.key.line(&format!("!{}{words}", spell_call(call, files)))
 }
 
 /// The program as an entry that loosens would have to name it.

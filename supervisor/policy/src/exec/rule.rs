@@ -6,6 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
+
 use super::{DEFAULT_PATH, Invocation};
 use crate::files::FileRules;
 use crate::files::grant::{Located, PathRule, WritableTrees};
@@ -13,7 +15,7 @@ use crate::glob::{PathGlob, Word, escape, literal};
 use crate::resolve::Resolver;
 use crate::{Access, Context, Error, Key, Rule};
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct ExecRule {
     pub rule: Rule,
     /// The program by name, if the rule gives one.
@@ -25,7 +27,7 @@ pub struct ExecRule {
 
 /// Whether the agent cannot have chosen what is at `path`.
 pub fn is_fixed(path: &Path, files: &FileRules) -> bool {
-    !files.ruling(path, Access::Write, false).allowed
+    !files.ruling(path, Access::Write, false).is_possible()
 }
 
 pub fn spell_program(path: &Path) -> String {

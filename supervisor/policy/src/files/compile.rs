@@ -38,6 +38,7 @@ pub(crate) fn compile(
             Key::Read => table.add(List::Read, rule, globs),
             Key::Write => table.add(List::Write, rule, globs),
             Key::Readonly => table.add(List::Readonly, rule, globs),
+            Key::Ask => table.add(List::Ask, rule, globs),
             Key::Deny => table.add(List::Deny, rule, globs),
             _ => {}
         }
@@ -128,6 +129,7 @@ impl Table<'_> {
                 Key::Read => &[List::CeilingRead],
                 Key::Write => &[List::CeilingWrite],
                 Key::Readonly => &[List::CeilingReadonly],
+                Key::Ask => &[List::CeilingAsk],
                 Key::Deny => &[List::CeilingDeny],
                 _ => continue,
             };

@@ -9,6 +9,9 @@ use super::FileRules;
 use crate::glob::escape;
 use crate::{Judgement, Key};
 
+/// Begins the reason for something that happened although a rule was against it.
+pub const DESPITE: &str = "despite: ";
+
 impl FileRules {
     /// Explains a decider's ruling on `path`.
     pub fn explain(&self, path: &Path, access: Access, program: bool, ruling: Ruling) -> Judgement {
@@ -25,6 +28,23 @@ impl FileRules {
         judgement
     }
 
+    /// Whether a change at `path` would outlive the run, and matter: it is not in a private
+    /// directory or a cache, nor a device or a process.
+    pub fn is_hosts(&self, path: &Path) -> bool {
+        path.is_absolute() && !path.starts_with("/proc") && !self.automaton.walk(path).in_scratch()
+    }
+
+    /// Why something that has been done was possible: a grant, or else the rule that was set aside by
+    /// a person, by audit mode, for a listing, or for content that runs nothing.
+    pub fn explain_use(&self, path: &Path, access: Access) -> Judgement {
+        let ruling = self.ruling(path, access, false);
+        let mut judgement = self.describe(access, ruling);
+        if !ruling.allowed {
+            judgement.reason.insert_str(0, DESPITE);
+        }
+        Judgement { allowed: true, firm: false, asks: false, ..judgement }
+    }
+
     /// The verdict on the host's own file at the resolved `path`. Where the run has a private
     /// directory instead, that file is out of its reach.
     pub fn judge_host_file(&self, path: &Path, access: Access, program: bool) -> Judgement {
@@ -32,12 +52,12 @@ impl FileRules {
         let Some(private) = self.private_rule(&walk) else {
             return self.explain(path, access, program, walk.ruling(access, program));
         };
-        let hidden = Ruling { allowed: false, firm: false, entry: private };
+        let hidden = Ruling::deny(private, false);
         for list in [List::Scratch, List::Read, List::Write] {
             walk.matches.0[list as usize] = Entry::NONE;
         }
         let ruling = Some(walk.ruling(access, program))
-            .filter(|it| !it.allowed && (it.firm || it.entry.holds()));
+            .filter(|it| !it.is_possible() && (it.firm || it.entry.holds()));
         let mut judgement = self.describe(access, ruling.unwrap_or(hidden));
         if ruling.is_none() {
             judgement.reason = "hidden: the run has its own private directory here".into();
@@ -56,6 +76,12 @@ impl FileRules {
         counts(walk.matches[List::Deny]) || counts(walk.matches[List::CeilingDeny])
     }
 
+    /// Whether a built-in rule keeps `path` from being read, as those on keys and `.env` files do.
+    pub(crate) fn is_denied_as_credential(&self, path: &Path) -> bool {
+        let entry = self.automaton.walk(path).matches[List::Deny];
+        entry.holds() && self.rule(entry).is_some_and(|rule| rule.origin.is_builtin())
+    }
+
     /// The private directory or cache that holds `path`, if one does.
     pub(crate) fn private_directory(&self, path: &Path) -> Option<(&Path, Key)> {
         let listed = self.listed(self.private_rule(&self.automaton.walk(path))?)?;
@@ -70,7 +96,9 @@ impl FileRules {
 
     pub(crate) fn describe(&self, access: Access, ruling: Ruling) -> Judgement {
         match self.rule(ruling.entry) {
-            Some(rule) => Judgement::by(rule, ruling.allowed, ruling.firm),
+            Some(rule) => {
+                Judgement { asks: ruling.asks, ..Judgement::by(rule, ruling.allowed, ruling.firm) }
+            }
             None if ruling.firm && self.ungranted_by_host[0].is_empty() => {
                 Judgement::wall("the path cannot be judged")
             }

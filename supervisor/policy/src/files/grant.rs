@@ -80,8 +80,9 @@ fn linked_instance(place: &Located, context: &Context, resolver: &Resolver) -> O
 /// Keeps a built-in `/**/name` from matching above the workspace, where it would cover all of it:
 /// agents keep work trees in places such as `~/.codex`. It starts at each granted tree instead.
 pub fn anchor_builtins(rules: &mut [PathRule], context: &Context) {
-    let grants =
-        rules.iter().filter(|it| matches!(it.rule.key, Key::Read | Key::Write) && !it.rule.negated);
+    let grants = rules
+        .iter()
+        .filter(|it| it.rule.may_write() || (it.rule.key == Key::Read && !it.rule.negated));
     let trees: Vec<_> =
         grants.flat_map(|it| &it.places).map(|place| place.found.path.clone()).collect();
     for rule in rules.iter_mut().filter(|it| it.rule.origin.is_in("workspace")) {
@@ -111,7 +112,7 @@ pub fn refuse_case_folding(rules: &[PathRule]) -> Result<(), Error> {
             .is_some_and(|it| Some(it) == identity(path))
     };
     let checked = |it: &&PathRule| {
-        it.rule.key == Key::Write || (it.rule.key == Key::Read && !it.rule.origin.is_builtin())
+        it.rule.may_write() || (it.rule.key == Key::Read && !it.rule.origin.is_builtin())
     };
     for PathRule { rule, places } in rules.iter().filter(checked).filter(|it| !it.rule.negated) {
         let mut trees =
@@ -135,7 +136,7 @@ pub struct WritableTrees(Vec<PathBuf>);
 impl WritableTrees {
     pub fn new(rules: &[PathRule], context: &Context) -> WritableTrees {
         let grants = || {
-            let grants = rules.iter().filter(|it| it.rule.key == Key::Write && !it.rule.negated);
+            let grants = rules.iter().filter(|it| it.rule.may_write());
             grants.flat_map(|it| &it.places).filter(|place| place.is_literal())
         };
         let trees = |places: &mut dyn Iterator<Item = &Located>| {
@@ -163,7 +164,7 @@ impl WritableTrees {
 
     /// Keeps symlinks that an agent could have made from widening `rule`.
     pub fn distrust_links(&self, rule: &mut PathRule) -> Result<(), Error> {
-        if !rule.rule.loosens() {
+        if !rule.rule.loosens() && !rule.rule.may_write() {
             return Ok(());
         }
         let mut kept = Vec::with_capacity(rule.places.len());

@@ -8,17 +8,19 @@ mod subtree;
 use std::path::{Path, PathBuf};
 
 use agent_run_matcher::{Access, Entry, List, Ruling};
+use serde::{Deserialize, Serialize};
 
 use crate::glob::PathGlob;
 use crate::{Automaton, Rule};
 
 pub(crate) use compile::compile;
+pub use explain::DESPITE;
 
 /// A file that is denied in every run and that nothing needs. Opening it shows a decider to be live.
 pub const PROBE: &str = "/proc/1/limits";
 
 /// A rule as the tables hold it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Listed {
     pub list: List,
     pub rule: Rule,
@@ -26,7 +28,7 @@ pub(crate) struct Listed {
     pub globs: Vec<PathGlob>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct FileRules {
     pub automaton: Automaton,
     /// Indexed by [`Entry::index`].
@@ -45,6 +47,10 @@ impl FileRules {
     #[inline]
     pub fn ruling(&self, path: &Path, access: Access, program: bool) -> Ruling {
         self.automaton.walk(path).ruling(access, program)
+    }
+
+    pub(crate) fn asks(&self) -> bool {
+        self.entries.iter().any(|it| it.rule.key.asks())
     }
 
     pub fn rule(&self, entry: Entry) -> Option<&Rule> {

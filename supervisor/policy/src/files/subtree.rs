@@ -33,8 +33,8 @@ impl FileRules {
             |a, b| {
                 cases.into_iter().find_map(|(access, program)| {
                     let (here, there) = (a.ruling(access, program), b.ruling(access, program));
-                    let same = (here.allowed, here.firm, a.in_scratch())
-                        == (there.allowed, there.firm, b.in_scratch());
+                    let same = (here.allowed, here.firm, here.asks, a.in_scratch())
+                        == (there.allowed, there.firm, there.asks, b.in_scratch());
                     (!same).then_some(if here.allowed { there } else { here })
                 })
             },
@@ -56,7 +56,10 @@ impl FileRules {
             |a, b| a.states == b.states,
             |named, neutral| {
                 let ruling = named.ruling(Access::Write, false);
-                (!ruling.allowed && neutral.ruling(Access::Write, false).allowed).then_some(ruling)
+                let neutral = neutral.ruling(Access::Write, false);
+                // Leave to make the link would not be leave for all that it redirects.
+                (!ruling.allowed && (neutral.allowed || (neutral.asks && !ruling.asks)))
+                    .then_some(Ruling::deny(ruling.entry, ruling.firm))
             },
         )
     }
@@ -107,7 +110,7 @@ impl FileRules {
                 continue;
             }
             if seen.len() > MAX_PAIRS {
-                return Some(Ruling { allowed: false, firm: false, entry: Entry::NONE });
+                return Some(Ruling::deny(Entry::NONE, false));
             }
             let states = || pair.iter().flat_map(|walk| walk.states).filter(|state| *state != 0);
             let special = |byte: u8| {

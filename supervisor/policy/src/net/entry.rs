@@ -1,6 +1,8 @@
-//! One entry of `net.allow` or `net.deny`.
+//! One entry of `net.allow`, `net.ask` or `net.deny`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
 
 use super::request::RequestPattern;
 use super::{Destination, Pattern};
@@ -10,7 +12,7 @@ use crate::glob::PathGlob;
 use crate::resolve::{Resolved, Resolver};
 use crate::{Context, Error, Rule};
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum Target {
     Tcp(Pattern),
     Request(RequestPattern),
@@ -18,7 +20,7 @@ pub enum Target {
     Unix(Vec<Resolved>),
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Entry {
     pub rule: Rule,
     pub target: Target,
@@ -53,6 +55,10 @@ impl Entry {
             }
             _ => Target::Tcp(Pattern::parse(text)?),
         };
+        if rule.key.asks() && matches!(target, Target::Udp(_) | Target::Unix(_)) {
+            return Err(Error::new("`net.ask` takes hosts and requests, not UDP or Unix sockets")
+                .help("move the entry to `net.allow`"));
+        }
         let program = rule
             .program
             .as_ref()
@@ -92,6 +98,10 @@ fn sockets(
         }
         if let Some(link) = trees.planted(&found).filter(|_| rule.loosens()) {
             return Err(planted_error(link, &found.path));
+        }
+        let is_ours = |sealed: &PathBuf| found.path.starts_with(resolver.resolve(sealed).path);
+        if rule.loosens() && context.sealed().iter().any(is_ours) {
+            return Err(Error::new("no run may reach a control socket").help("remove the entry"));
         }
         if safe && rule.loosens() && (gives_host_away(&found.path) || gives_host_away(&glob.prefix))
         {

@@ -22,7 +22,7 @@ use crate::files::FileRules;
 use crate::files::grant::WritableTrees;
 use crate::glob::escape;
 use crate::resolve::{Resolved, Resolver};
-use crate::{Context, Error, Judgement, Key};
+use crate::{Context, Error, Judgement, Key, Verdict};
 use entry::{Entry, Target, gives_host_away};
 use pattern::Hosts;
 
@@ -33,17 +33,18 @@ pub const MAX_UDP_GRANTS: usize = 32;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Client(Vec<usize>);
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 struct Lists {
     /// `None` where the host's policy has no such list.
     allow: Option<Vec<Entry>>,
+    ask: Vec<Entry>,
     deny: Vec<Entry>,
     pins: HashMap<HostName, IpAddr>,
     cited: String,
     firm: bool,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct NetRules {
     own: Lists,
     ceiling: Lists,
@@ -52,10 +53,12 @@ pub struct NetRules {
 }
 
 /// What is being judged.
-struct Ask<'a> {
+struct Subject<'a> {
     client: &'a Client,
     /// The entry that would name it.
     spelled: String,
+    /// Set if it is a connection, as opposed to a request on one.
+    connecting: Option<&'a Destination>,
     /// The flag says that a bare host stands for every port, as it does where an entry takes away.
     matches: &'a dyn Fn(&Entry, bool) -> bool,
 }
@@ -85,6 +88,7 @@ impl NetRules {
             let pins = pins.collect::<Result<_, _>>()?;
             Ok::<_, Error>(Lists {
                 allow,
+                ask: list(Key::NetAsk)?,
                 deny: list(Key::NetDeny)?,
                 pins,
                 cited: document.cite(Key::NetAllow),
@@ -121,11 +125,12 @@ impl NetRules {
     fn entries(&self) -> impl Iterator<Item = &Entry> {
         [&self.own, &self.ceiling]
             .into_iter()
-            .flat_map(|lists| lists.allow.iter().flatten().chain(&lists.deny))
+            .flat_map(|lists| lists.allow.iter().flatten().chain(&lists.ask).chain(&lists.deny))
     }
 
-    pub fn names_programs(&self) -> bool {
-        self.entries().any(|entry| entry.program.is_some())
+    /// Whether a connection to the run's loopback is meant for the host's.
+    pub fn leads_to_host(&self, destination: &Destination, client: &Client) -> bool {
+        self.judge(destination, client).verdict() != Verdict::Deny
     }
 
     /// The client that runs any of the executables at `paths`.
@@ -142,7 +147,8 @@ impl NetRules {
 
     /// The verdict on a connection, which is allowed if some request on it could be.
     pub fn judge(&self, destination: &Destination, client: &Client) -> Judgement {
-        self.judge_tcp(destination, client, spell(destination), &|_, entry| entry.rule.loosens())
+        let covers = |_: &_, entry: &Entry| entry.rule.loosens();
+        self.judge_tcp(destination, client, spell(destination), true, &covers)
     }
 
     pub fn judge_request(
@@ -162,14 +168,13 @@ impl NetRules {
                     .collect::<Vec<_>>()
                     .join("/")
             );
-            self.judge_tcp(destination, client, spelled, &|request, entry| {
+            self.judge_tcp(destination, client, spelled, false, &|request, entry| {
                 request.matches(method, segments, !entry.rule.loosens())
             })
         };
-        let mut judgements = path.readings.iter().map(judge);
-        let first =
-            judgements.next().unwrap_or_else(|| Judgement::wall("the path cannot be judged"));
-        if first.allowed { judgements.find(|it| !it.allowed).unwrap_or(first) } else { first }
+        // The first of the strictest.
+        let strictest = path.readings.iter().rev().map(judge).max_by_key(Judgement::verdict);
+        strictest.unwrap_or_else(|| Judgement::wall("the path cannot be judged"))
     }
 
     /// Whether a verdict on `destination` can depend on the request.
@@ -179,7 +184,9 @@ impl NetRules {
             self.entries().filter(about).filter(|entry| client.is_subject_to(entry)).peekable();
         requests.peek().is_some()
             && (requests.any(|entry| !entry.rule.loosens())
-                || !self.judge_tcp(destination, client, String::new(), &|_, _| false).allowed)
+                || !self
+                    .judge_tcp(destination, client, String::new(), false, &|_, _| false)
+                    .allowed)
     }
 
     /// Whether some entry takes something away from `destination`, as opposed to none granting it.
@@ -206,6 +213,7 @@ impl NetRules {
         destination: &Destination,
         client: &Client,
         spelled: String,
+        connecting: bool,
         covers: &dyn Fn(&request::RequestPattern, &Entry) -> bool,
     ) -> Judgement {
         let matches = |entry: &Entry, every_port| match &entry.target {
@@ -215,7 +223,8 @@ impl NetRules {
             }
             Target::Udp(_) | Target::Unix(_) => false,
         };
-        self.judge_both(&Ask { client, spelled, matches: &matches })
+        let connecting = connecting.then_some(destination);
+        self.judge_both(&Subject { client, spelled, connecting, matches: &matches })
     }
 
     /// The destinations that datagrams may be sent to, each with its grant.
@@ -237,14 +246,16 @@ impl NetRules {
             Target::Udp(named) => named == destination,
             Target::Tcp(pattern) => {
                 tightens
+                    && entry.rule.key != Key::NetAsk
                     && (entry.rule.key == Key::NetDeny || entry.rule.negated)
                     && pattern.matches(destination, true)
             }
             _ => false,
         };
-        self.judge_both(&Ask {
+        self.judge_both(&Subject {
             client: &Client::default(),
             spelled: format!("udp:{destination}"),
+            connecting: None,
             matches: &matches,
         })
     }
@@ -265,14 +276,19 @@ impl NetRules {
         let pinned_in = |lists: &Lists| lists.pins.get(name) == Some(&address.ip());
         // `*` has had its say about the name.
         let matches = |entry: &Entry, denying| matches!(&entry.target, Target::Tcp(it) if !(denying && it.hosts == Hosts::Public) && it.matches(&destination, denying));
-        let ask = Ask { client, spelled: destination.to_string(), matches: &matches };
+        let subject = Subject {
+            client,
+            spelled: destination.to_string(),
+            connecting: None,
+            matches: &matches,
+        };
         [&self.ceiling, &self.own].into_iter().find_map(|lists| {
             // The user's pin must not lend a name that the host allows to some other address.
             let repinned = lists.firm && pinned_in(&self.own);
             let vouched = pinned_in(lists)
                 || pinned_in(&self.ceiling)
                 || (is_public(address.ip()) && !repinned);
-            let denial = if vouched { lists.denial(&ask) } else { lists.judge(&ask) }
+            let denial = if vouched { lists.denial(&subject) } else { lists.judge(&subject) }
                 .filter(|it| !it.allowed)?;
             Some(Judgement {
                 reason: format!("it resolves to {}: {}", address.ip(), denial.reason),
@@ -285,16 +301,19 @@ impl NetRules {
     pub fn judge_unix(&self, path: &Path) -> Judgement {
         let matches = |entry: &Entry, _| matches!(&entry.target, Target::Unix(it) if it.iter().any(|it| it.path == path));
         let spelled = format!("unix:{}", escape(path.as_os_str().as_bytes()));
-        let judgement =
-            self.judge_both(&Ask { client: &Client::default(), spelled, matches: &matches });
+        let judgement = self.judge_both(&Subject {
+            client: &Client::default(),
+            spelled,
+            connecting: None,
+            matches: &matches,
+        });
         Judgement { fix: judgement.fix.filter(|_| !gives_host_away(path)), ..judgement }
     }
 
-    fn judge_both(&self, ask: &Ask) -> Judgement {
-        let ceiling = self.ceiling.judge(ask).filter(|it| !it.allowed);
-        ceiling
-            .or_else(|| self.own.judge(ask))
-            .unwrap_or_else(|| Judgement::ungranted(&self.own.cited, false))
+    fn judge_both(&self, subject: &Subject) -> Judgement {
+        let own =
+            self.own.judge(subject).unwrap_or_else(|| Judgement::ungranted(&self.own.cited, false));
+        Judgement::stricter(self.ceiling.judge(subject), own)
     }
 
     pub(crate) fn granted_sockets(&self) -> impl Iterator<Item = &Resolved> {
@@ -336,28 +355,50 @@ impl Client {
 }
 
 impl Lists {
-    fn denial(&self, ask: &Ask) -> Option<Judgement> {
-        let Entry { rule, .. } =
-            self.deny.iter().rfind(|it| ask.client.is_subject_to(it) && (ask.matches)(it, true))?;
+    fn denial(&self, subject: &Subject) -> Option<Judgement> {
+        let Entry { rule, .. } = self
+            .deny
+            .iter()
+            .rfind(|it| subject.client.is_subject_to(it) && (subject.matches)(it, true))?;
         (!rule.negated).then(|| {
             Judgement::by(rule, false, self.firm)
-                .fixed_by(Key::NetDeny.line(&format!("!{}", ask.spelled)))
+                .fixed_by(Key::NetDeny.line(&format!("!{}", subject.spelled)))
         })
     }
 
-    fn judge(&self, ask: &Ask) -> Option<Judgement> {
+    fn judge(&self, subject: &Subject) -> Option<Judgement> {
         let last = |list: &Vec<Entry>| match list
             .iter()
-            .rfind(|it| ask.client.is_subject_to(it) && (ask.matches)(it, it.rule.negated))
+            .rfind(|it| subject.client.is_subject_to(it) && (subject.matches)(it, it.rule.negated))
         {
             Some(Entry { rule, .. }) => {
                 Judgement::by(rule, !rule.negated, self.firm && rule.negated)
             }
             None => Judgement::ungranted(&self.cited, self.firm),
         };
-        let grant =
-            self.allow.as_ref().map(|list| last(list).fixed_by(Key::NetAllow.line(&ask.spelled)));
-        Judgement::overrule(self.denial(ask), grant)
+        let grant = self
+            .allow
+            .as_ref()
+            .map(|list| last(list).fixed_by(Key::NetAllow.line(&subject.spelled)));
+        if let Some(denial) = self.denial(subject) {
+            return Judgement::overrule(Some(denial), grant);
+        }
+        let entries = || self.ask.iter().filter(|it| subject.client.is_subject_to(it));
+        // A connection is let through to the requests on it that are to be asked about.
+        let leads_to_question = |it: &&Entry| {
+            matches!((&it.target, subject.connecting), (Target::Request(request), Some(to))
+                if !it.rule.negated && request.destination.matches(to, true))
+        };
+        let grant = match entries().rfind(leads_to_question) {
+            Some(entry) if grant.as_ref().is_some_and(|it| !it.allowed) => {
+                Some(Judgement::by(&entry.rule, true, false))
+            }
+            _ => grant,
+        };
+        let matching = entries().filter(|it| (subject.matches)(it, true)).map(|it| &it.rule);
+        Judgement::question(matching, self.firm, grant, |_| {
+            Key::NetAsk.line(&format!("!{}", subject.spelled))
+        })
     }
 }
 

@@ -4,11 +4,12 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
 use super::{Destination, Host, HostName, is_public};
 use crate::Error;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Hosts {
     /// `*`
     Public,
@@ -19,7 +20,7 @@ pub enum Hosts {
     Network(IpNet),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Pattern {
     pub hosts: Hosts,
     /// `None` for a bare host, whose ports depend on the list.

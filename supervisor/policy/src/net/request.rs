@@ -1,13 +1,14 @@
 //! Rules on HTTP requests, and the paths that they are judged by.
 
 use percent_encoding::percent_decode_str;
+use serde::{Deserialize, Serialize};
 
 use super::Pattern;
 use crate::Error;
 use crate::glob::UrlGlob;
 
 /// `GET,HEAD host/path/**`
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct RequestPattern {
     /// `None` for any.
     methods: Option<Vec<String>>,

@@ -121,6 +121,16 @@ impl View {
             )
     }
 
+    /// Whether the run has the host's entry at `path`, or one just like it.
+    pub(crate) fn has(&self, path: &Path) -> bool {
+        self.shows_host(path) || matches!(self.nodes.get(path), Some(Node::Link { .. }))
+    }
+
+    /// Whether the run gets a file of our making at `path`.
+    pub(crate) fn stands_in_for(&self, path: &Path) -> bool {
+        matches!(self.nodes.get(path), Some(Node::Text { .. } | Node::Authorities(_)))
+    }
+
     /// Whether the gateway may open TLS, and so needs an authority that the run trusts.
     pub fn trusts_gateway(&self) -> bool {
         self.nodes.contains_key(Path::new(BUNDLE))
@@ -133,6 +143,16 @@ impl View {
             Some((_, Node::Host { writable: true, .. } | Node::Device { writable: true }))
         );
         mounted || path.ancestors().any(|entry| self.mirrored(entry) == Some(true))
+    }
+
+    /// The host's paths that are asked for, and whether each is writable.
+    pub(crate) fn grants(&self) -> impl Iterator<Item = (&Path, bool)> {
+        let mounts = self.nodes.iter().filter_map(|(path, node)| match node {
+            Node::Host { writable, .. } | Node::Device { writable } => Some((path, *writable)),
+            _ => None,
+        });
+        let entries = self.entries.iter().map(|(path, writable)| (path, *writable));
+        mounts.chain(entries).map(|(path, writable)| (path.as_path(), writable))
     }
 
     /// The directories that have mirrored entries, and whether any of those is writable.

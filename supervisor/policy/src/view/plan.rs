@@ -42,7 +42,7 @@ impl<'a> Planner<'a> {
             links: Vec::new(),
         };
         planner.add_kernel_files();
-        let mut grants = standing(rules, &[Key::Read, Key::Write]);
+        let mut grants = standing(rules, &[Key::Read, Key::Write, Key::Ask]);
         grants.sort_by(|a, b| a.1.found.path.cmp(&b.1.found.path));
         for (rule, place) in standing(rules, &[Key::Private, Key::Cache]) {
             planner.add_scratch(rule, place, &grants);
@@ -52,7 +52,7 @@ impl<'a> Planner<'a> {
         let around = grants
             .iter()
             .filter(|(_, it)| it.is_literal() && home.path.starts_with(&it.found.path));
-        if let Some(writable) = around.map(|(rule, _)| rule.key == Key::Write).max()
+        if let Some(writable) = around.map(|(rule, _)| rule.may_write()).max()
             && matches!(planner.view.enclosing(&home.path), Some((at, Node::Empty { .. })) if *at != home.path)
         {
             planner.add_host(&home.path, home.kind, writable);
@@ -84,7 +84,7 @@ impl<'a> Planner<'a> {
             let exact =
                 granted.found.path == *path && (granted.is_literal() || rule.key == Key::Cache);
             let around = granted.is_literal() && path.starts_with(&granted.found.path);
-            exact || (around && (grant.key == Key::Write || is_home))
+            exact || (around && (grant.may_write() || is_home))
         });
         let reserved = path.parent().is_none()
             || path.starts_with("/proc")
@@ -112,7 +112,7 @@ impl<'a> Planner<'a> {
 
     fn add_grant(&mut self, rule: &Rule, place: &'a Located) {
         let Resolved { path, kind, .. } = &place.found;
-        let writable = rule.key == Key::Write;
+        let writable = rule.may_write();
         self.links.push(&place.found);
         match self.view.enclosing(path) {
             Some((_, Node::Proc | Node::Terminals | Node::Link { .. })) => {}

@@ -7,14 +7,15 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
+use agent_run_policy::Policy;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, Result};
 use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
+use super::question::Asking;
 use super::{Broker, from_io};
-use crate::Actor;
 use crate::sys::seccomp::Notification;
 
 const PAGE: usize = 4096;
@@ -22,6 +23,8 @@ pub const PATH_MAX: usize = 4096;
 
 pub struct Caller<'c> {
     pub broker: &'c Broker<'c>,
+    pub policy: &'c Policy,
+    pub asking: &'c Asking,
     pub id: u64,
     pub thread: Pid,
     pub number: i64,
@@ -49,12 +52,16 @@ impl Status {
 impl<'c> Caller<'c> {
     pub fn new(
         broker: &'c Broker<'c>,
+        policy: &'c Policy,
         notification: &Notification,
         relieve: &'c dyn Fn(),
+        asking: &'c Asking,
     ) -> Caller<'c> {
         let Notification { id, pid, data, .. } = *notification;
         Caller {
             broker,
+            policy,
+            asking,
             id,
             thread: Pid::from_raw(pid as i32),
             number: data.nr.into(),
@@ -156,13 +163,6 @@ impl<'c> Caller<'c> {
         let umask = Mode::from(self.status()?.number("Umask", 8)? as u32);
         rustix::process::umask(umask);
         Ok(umask)
-    }
-
-    pub fn actor(&self) -> Actor {
-        let process = self.process().unwrap_or(self.thread);
-        let mut program = self.broker.read_proc(process, "comm").unwrap_or_default();
-        program.pop();
-        Actor { pid: process.as_raw() as u32, program }
     }
 }
 

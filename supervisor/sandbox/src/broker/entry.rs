@@ -7,6 +7,7 @@ use std::path::Path;
 
 use agent_run_policy::view::leads_to_cache;
 use agent_run_policy::{Access, Action, Judgement};
+use agent_run_recorder::Change;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, RenameFlags, Stat, readlinkat};
 use rustix::io::{Errno, Result};
 use rustix::path::DecInt;
@@ -41,13 +42,15 @@ impl Caller<'_> {
         let umask = self.adopt_umask()?;
         if self.is_mirrored(&place) {
             let request = Request::Create {
-                path: place.path.into(),
+                path: place.path.clone().into(),
                 mode: (mode - umask).bits(),
                 directory: true,
             };
-            return self.broker.ask_keeper(&request, None).map(|()| DONE);
+            self.broker.ask_keeper(&request, None)?;
+        } else {
+            rustix::fs::mkdirat(&place.directory, &place.name, mode)?;
         }
-        rustix::fs::mkdirat(&place.directory, &place.name, mode).map(|()| DONE)
+        self.done(Change::Mkdir, &place, None)
     }
 
     pub fn make_node(&self, at: &At, mode: u32, device: u64) -> Result<Reply> {
@@ -60,8 +63,8 @@ impl Caller<'_> {
         } else {
             FileType::from_raw_mode(mode)
         };
-        rustix::fs::mknodat(&place.directory, &place.name, kind, Mode::from(mode), device)
-            .map(|()| DONE)
+        rustix::fs::mknodat(&place.directory, &place.name, kind, Mode::from(mode), device)?;
+        self.done(Change::Create, &place, None)
     }
 
     pub fn make_symlink(&self, target: &Path, at: &At) -> Result<Reply> {
@@ -69,7 +72,8 @@ impl Caller<'_> {
         let place = self.vacancy(at)?;
         self.permit_special(&place, false)?;
         self.permit_symlink(&place.path, target)?;
-        rustix::fs::symlinkat(target, &place.directory, &place.name).map(|()| DONE)
+        rustix::fs::symlinkat(target, &place.directory, &place.name)?;
+        self.done(Change::Symlink, &place, Some(target))
     }
 
     fn permit_symlink(&self, path: &Path, target: &Path) -> Result<()> {
@@ -80,7 +84,7 @@ impl Caller<'_> {
                 Judgement::wall("no symlink may lead the host into a cache"),
             );
         }
-        let conflict = self.broker.policy.files.symlink_conflict(path, target);
+        let conflict = self.policy.files.symlink_conflict(path, target);
         conflict.map_or(Ok(()), |ruling| self.enforce(path, Access::Write, false, ruling))
     }
 
@@ -102,14 +106,14 @@ impl Caller<'_> {
                 (false, true) => return Err(Errno::ISDIR),
             }
             if self.is_mirrored(&place) {
-                return self
-                    .broker
-                    .ask_keeper(&Request::Remove { path: place.path.into(), directory }, None)
-                    .map(|()| DONE);
+                let request = Request::Remove { path: place.path.clone().into(), directory };
+                self.broker.ask_keeper(&request, None)?;
+                return self.done(Change::Delete, &place, None);
             }
         }
         let flags = if directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-        rustix::fs::unlinkat(&place.directory, &place.name, flags).map(|()| DONE)
+        rustix::fs::unlinkat(&place.directory, &place.name, flags)?;
+        self.done(Change::Delete, &place, None)
     }
 
     pub fn link(&self, from: &At, to: &At, flags: i32) -> Result<Reply> {
@@ -133,8 +137,8 @@ impl Caller<'_> {
             &place.directory,
             &place.name,
             AtFlags::SYMLINK_FOLLOW,
-        )
-        .map(|()| DONE)
+        )?;
+        self.done(Change::Link, &place, Some(&source.path))
     }
 
     pub fn rename(&self, from: &At, to: &At, flags: RenameFlags) -> Result<Reply> {
@@ -152,7 +156,7 @@ impl Caller<'_> {
         }
         let one_way = RenameFlags::NOREPLACE.contains(flags);
         if one_way && self.replace_control_file(&from, &moved, &to)? {
-            return Ok(DONE);
+            return self.done(Change::Rename, &to, Some(&from.path));
         }
         self.permit_move(&from, &moved, &to)?;
         match replaced {
@@ -172,8 +176,8 @@ impl Caller<'_> {
             ),
             (true, true) => self.broker.ask_keeper(
                 &Request::Rename {
-                    from: from.path.into(),
-                    to: to.path.into(),
+                    from: from.path.clone().into(),
+                    to: to.path.clone().into(),
                     flags: flags.bits(),
                 },
                 None,
@@ -186,13 +190,24 @@ impl Caller<'_> {
                     OFlags::NOFOLLOW | OFlags::CLOEXEC,
                     Mode::empty(),
                 )?;
-                self.broker
-                    .ask_keeper(&Request::Replace { path: to.path.into() }, Some(&content))?;
+                self.broker.ask_keeper(
+                    &Request::Replace { path: to.path.clone().into() },
+                    Some(&content),
+                )?;
                 rustix::fs::unlinkat(&from.directory, &from.name, AtFlags::empty())
             }
             _ => Err(Errno::XDEV),
+        }?;
+        if flags.contains(RenameFlags::EXCHANGE) {
+            self.changed(Change::Modify, &from.path, None);
+            return self.done(Change::Modify, &to, None);
         }
-        .map(|()| DONE)
+        self.done(Change::Rename, &to, Some(&from.path))
+    }
+
+    fn done(&self, change: Change, place: &Place, from: Option<&Path>) -> Result<Reply> {
+        self.changed(change, &place.path, from);
+        Ok(DONE)
     }
 
     fn permit_move(&self, from: &Place, moved: &Stat, to: &Place) -> Result<()> {
@@ -202,7 +217,7 @@ impl Caller<'_> {
             FileType::Symlink => self.permit_moved_symlink(&from.directory, &from.name, &to.path),
             // `mv` answers this error by moving each file itself, and each is then judged.
             FileType::Directory
-                if self.broker.policy.files.move_conflict(&from.path, &to.path).is_some() =>
+                if self.policy.files.move_conflict(&from.path, &to.path).is_some() =>
             {
                 Err(Errno::XDEV)
             }

@@ -53,8 +53,11 @@ impl Caller<'_> {
             fd => Path::new(&format!("/dev/fd/{fd}")).join(&at.path),
         };
         let outcome = self.judge_exec(at, file, called.as_os_str(), self.read_arguments(argv)?)?;
-        let actor = self.actor();
-        if outcome.judgement.blocks(self.broker.policy.audits()) || self.broker.exec_is_walled {
+        let actor = self.heir();
+        // Whether the kernel itself applies every exec rule.
+        let is_walled =
+            self.broker.uses_ebpf && !self.policy.exec.needs_broker() && !self.policy.holds_reads();
+        if outcome.judgement.blocks(self.policy.audits()) || is_walled {
             return self.record_exec(actor, outcome).map(|()| Reply::Proceed);
         }
 
@@ -136,9 +139,11 @@ impl Caller<'_> {
                 .split(|byte| *byte == b'\n')
                 .filter_map(|line| Some(&line[line.iter().position(|byte| *byte == b'/')?..]));
             self.judge_loaders(
-                names.map(|name| {
-                    OsStr::from_bytes(name.strip_suffix(DELETED).unwrap_or(name)).into()
-                }),
+                names
+                    .map(|name| {
+                        OsStr::from_bytes(name.strip_suffix(DELETED).unwrap_or(name)).into()
+                    })
+                    .filter(|path| *path != image.file),
                 &mut outcome,
             );
             Ok::<_, Errno>(outcome)
@@ -151,15 +156,17 @@ impl Caller<'_> {
                 Outcome { judgement: Judgement::wall("what was loaded cannot be judged"), ..judged }
             }
         };
-        if outcome.judgement.blocks(self.broker.policy.audits()) {
-            _ = kill(pid, Signal::SIGKILL);
+        if !outcome.judgement.blocks(self.policy.audits()) {
+            return outcome;
         }
-        outcome
+        _ = kill(pid, Signal::SIGKILL);
+        // It is too late to ask.
+        Outcome { judgement: Judgement { asks: false, ..outcome.judgement }, ..outcome }
     }
 
     /// A program names its own loader, which the kernel maps with no open that we could see.
     fn judge_loaders(&self, mut paths: impl Iterator<Item = PathBuf>, outcome: &mut Outcome) {
-        let policy = self.broker.policy;
+        let policy = self.policy;
         let denial = |path: PathBuf| {
             Some((self.ruling(&path, Access::Read, true), path))
                 .filter(|(ruling, _)| ruling.blocks(policy.audits()))
@@ -167,7 +174,8 @@ impl Caller<'_> {
         if let Some((ruling, path)) =
             paths.find_map(denial).filter(|_| !outcome.judgement.blocks(policy.audits()))
         {
-            outcome.judgement = policy.explain(&path, Access::Read, true, ruling);
+            outcome.judgement =
+                Judgement { asks: false, ..policy.explain(&path, Access::Read, true, ruling) };
             outcome.subject = Invocation { paths: vec![path], args: Vec::new() };
         }
     }
@@ -205,8 +213,10 @@ impl Caller<'_> {
                 .extend(loader.and_then(|it| self.find(&At::cwd(it), true).ok()).map(|it| it.path));
             Ok::<_, Errno>(Program { paths: self.names(&at, &file), head })
         };
-        let mut outcome =
-            self.broker.policy.exec.judge(called, args, &self.broker.policy.files, look)?;
+        let mut outcome = self.policy.exec.judge(called, args, &self.policy.files, look)?;
+        if outcome.judgement.asks && self.asking.covers(Action::Exec, &outcome.subject.line()) {
+            outcome.judgement = outcome.judgement.approved();
+        }
         self.judge_loaders(loaders.into_iter(), &mut outcome);
         Ok(outcome)
     }
@@ -215,7 +225,7 @@ impl Caller<'_> {
     fn read_program(&self, file: &Found) -> Option<(Vec<u8>, Option<PathBuf>)> {
         // What a denied file says must not come out as the name of its interpreter.
         if !is_program(&file.stat)
-            || self.ruling(&file.path, Access::Read, true).blocks(self.broker.policy.audits())
+            || self.ruling(&file.path, Access::Read, true).blocks(self.policy.audits())
         {
             return None;
         }

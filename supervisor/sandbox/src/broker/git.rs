@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use agent_run_matcher::Ruling;
 use agent_run_policy::git::{ControlFile, Vetting};
 use agent_run_policy::{Access, Action};
+use agent_run_recorder::Change;
 use rustix::fs::{AtFlags, FileType, MemfdFlags, Mode, OFlags, SealFlags, Stat, fstat, openat};
 use rustix::io::{Errno, Result};
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -31,8 +32,7 @@ const MAX_REMEMBERED: usize = 64;
 
 impl Caller<'_> {
     pub fn control_file(&self, path: &Path, ruling: Ruling) -> Option<ControlFile> {
-        ControlFile::at(path)
-            .filter(|_| !ruling.allowed && self.broker.policy.files.is_git_guard(ruling))
+        ControlFile::at(path).filter(|_| !ruling.allowed && self.policy.files.is_git_guard(ruling))
     }
 
     /// `.git` is protected as a file. As a directory it is only what its entries make it.
@@ -129,6 +129,7 @@ impl Caller<'_> {
         let mode = Mode::from(0o666) - self.adopt_umask()?;
         let is_new = place.occupant().is_err();
         install(&place.directory, &place.name, mode, &mut content.as_slice())?;
+        self.changed(if is_new { Change::Create } else { Change::Modify }, &place.path, None);
         let mut known = lock(&self.broker.control_files_made);
         if known.len() == MAX_REMEMBERED {
             known.remove(0);
@@ -138,13 +139,13 @@ impl Caller<'_> {
     }
 
     fn vet(&self, place: &Place, kind: ControlFile, new: Option<&[u8]>) -> Result<()> {
-        let (files, path) = (&self.broker.policy.files, &place.path);
+        let (files, path) = (&self.policy.files, &place.path);
         let objection = match read(place) {
             Ok(old) => Vetting { files, kind, path }.objection(old.as_deref(), new),
             Err(errno) => Some(format!("it cannot be vetted: {errno}")),
         };
         let Some(objection) = objection else { return Ok(()) };
-        let mut judgement = self.broker.policy.explain(
+        let mut judgement = self.policy.explain(
             path,
             Access::Write,
             false,

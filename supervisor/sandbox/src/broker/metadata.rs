@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 
 use agent_run_policy::Access;
+use agent_run_recorder::Change as Kind;
 use rustix::fs::{
     AtFlags, CWD, FileType, Gid, Mode, OFlags, Timespec, Timestamps, UTIME_NOW, Uid, XattrFlags,
 };
@@ -98,6 +99,7 @@ impl Caller<'_> {
         self.permit_change(&found, &change)?;
 
         let file = through_proc(&found.fd);
+        let kind = if matches!(change, Change::Size(_)) { Kind::Modify } else { Kind::Metadata };
         match change {
             Change::Size(_) if found.kind() == FileType::Directory => Err(Errno::ISDIR),
             Change::Size(_) if found.kind() != FileType::RegularFile => Err(Errno::INVAL),
@@ -120,8 +122,9 @@ impl Caller<'_> {
                 rustix::fs::setxattr(file, name, &value, flags)
             }
             Change::RemoveAttribute(name) => rustix::fs::removexattr(file, name),
-        }
-        .map(|()| DONE)
+        }?;
+        self.changed(kind, &found.path, None);
+        Ok(DONE)
     }
 
     fn permit_change(&self, found: &Found, change: &Change) -> Result<()> {

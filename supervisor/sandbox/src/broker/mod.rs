@@ -5,6 +5,7 @@
 //! are, and acts on the same descriptors. A call is let through to the kernel only where the walls
 //! make every possible rewriting harmless.
 
+mod actor;
 mod caller;
 mod decode;
 mod elf;
@@ -15,14 +16,17 @@ mod lookup;
 mod metadata;
 mod open;
 mod pool;
+mod question;
 mod report;
 mod socket;
 mod wait;
 
 use std::collections::{HashMap, HashSet};
+use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::sync::{Mutex, RwLock};
+use std::sync::{Arc, Mutex, RwLock};
 
 use agent_run_policy::Policy;
 use rustix::fs::{Mode, OFlags};
@@ -31,7 +35,7 @@ use rustix::io::{Errno, Result};
 use crate::init::Lines;
 use crate::mirror::Request;
 use crate::reaper::Reaper;
-use crate::sys::seccomp::Listener;
+use crate::sys::seccomp::{Listener, Notification};
 use crate::walls::landlock;
 use crate::{Plan, lock};
 
@@ -43,7 +47,8 @@ pub use socket::internet_address;
 type Identity = (u64, u64);
 
 pub struct Broker<'a> {
-    policy: &'a Policy,
+    /// A call is judged from start to end by the one that it found here.
+    policy: Mutex<Arc<Policy>>,
     listener: Listener,
     lines: &'a Lines,
     reaper: &'a Reaper,
@@ -53,8 +58,7 @@ pub struct Broker<'a> {
     own_fds: OwnedFd,
     /// Whether the kernel itself keeps the agent from the host's Unix sockets.
     unix_is_walled: bool,
-    /// Whether the kernel itself applies every exec rule.
-    exec_is_walled: bool,
+    uses_ebpf: bool,
     /// Held alone by whatever gives an existing file a new name, since that must know what it moves,
     /// and shared by every other change.
     names: RwLock<()>,
@@ -67,6 +71,7 @@ pub struct Broker<'a> {
     /// The latest of those that did not exist before.
     control_files_made: Mutex<Vec<(Identity, PathBuf)>>,
     reported_missing: Mutex<HashSet<PathBuf>>,
+    actors: actor::Actors,
 }
 
 /// How a trapped call ends.
@@ -101,21 +106,22 @@ impl<'a> Broker<'a> {
             )
         };
         let broker = Broker {
-            policy: plan.policy,
+            policy: Mutex::new(plan.policy.clone()),
             listener: Listener(listener),
             lines,
             reaper,
             pool: pool::Pool::default(),
             proc: directory("/proc")?,
             own_fds: directory("/proc/self/fd")?,
-            unix_is_walled: plan.uses_ebpf() || landlock::confines_unix_sockets(),
-            exec_is_walled: plan.uses_ebpf() && !plan.policy.exec.needs_broker(),
+            unix_is_walled: plan.uses_ebpf || landlock::confines_unix_sockets(),
+            uses_ebpf: plan.uses_ebpf,
             names: RwLock::default(),
             keeper_turn: Mutex::default(),
             bound: Mutex::default(),
             stand_ins: Mutex::default(),
             control_files_made: Mutex::default(),
             reported_missing: Mutex::default(),
+            actors: actor::Actors::default(),
         };
         // Only a matter of speed, on the kernels that have it.
         _ = broker.listener.prefer_same_cpu();
@@ -126,11 +132,30 @@ impl<'a> Broker<'a> {
         Ok(broker)
     }
 
-    fn serve(&self, caller: &caller::Caller) {
-        let id = caller.id;
-        self.reaper.await_resumption();
+    /// `file` holds a policy that was compiled for the same walls.
+    pub fn reload(&self, file: OwnedFd) -> anyhow::Result<()> {
+        let mut bytes = vec![0; rustix::fs::fstat(&file)?.st_size as usize];
+        File::from(file).read_exact_at(&mut bytes, 0)?;
+        let next: Policy = postcard::from_bytes(&bytes)?;
+        let mut policy = lock(&self.policy);
+        *policy = Arc::new(Policy { view: policy.view.clone(), ..next });
+        Ok(())
+    }
+
+    fn serve(&self, notification: &Notification, relieve: &dyn Fn()) {
+        let (id, asking) = (notification.id, question::Asking::default());
+        // A question is put with no lock held, and the call is then judged afresh.
+        let reply = loop {
+            self.reaper.await_resumption();
+            let policy = lock(&self.policy).clone();
+            let caller = caller::Caller::new(self, &policy, notification, relieve, &asking);
+            match decode::dispatch(&caller) {
+                Err(_) if caller.is_approved_now() => {}
+                reply => break reply,
+            }
+        };
         // An answer fails only if the caller has died.
-        _ = match decode::dispatch(caller) {
+        _ = match reply {
             Ok(Reply::Value(value)) => self.listener.answer(id, Ok(value)),
             Ok(Reply::File { fd, number, close_on_exec }) => {
                 match self.listener.give(id, fd.as_fd(), number, close_on_exec, true) {

@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use agent_run_policy::{Access, Action, Judgement};
+use agent_run_recorder::Change;
 use rustix::fs::{FileType, Mode, OFlags, fcntl_getfl, fstat, openat, readlinkat};
 use rustix::io::{Errno, Result};
 use rustix::stdio;
@@ -41,7 +42,9 @@ impl Caller<'_> {
         }
         if !flags.intersects(OFlags::ACCMODE | OFlags::CREATE | OFlags::TRUNC) {
             let found = self.find(&at, follow).map_err(|miss| self.missed(Action::Read, miss))?;
-            return self.open_existing(&found, flags);
+            return self
+                .open_existing(&found, flags)
+                .inspect(|_| self.was_read(&found.path, &at.path));
         }
         let names = self.broker.names.read();
         match self.find_or_create(at, flags, mode)? {
@@ -117,7 +120,8 @@ impl Caller<'_> {
         } else {
             openat(&place.directory, &place.name, safe | OFlags::EXCL, mode)
         };
-        Ok(hand_over(fd?, flags))
+        fd.map(|fd| hand_over(fd, flags))
+            .inspect(|_| self.changed(Change::Create, &place.path, None))
     }
 
     fn open_unnamed(&self, at: &At, flags: OFlags, mode: Mode) -> Result<Reply> {
@@ -175,8 +179,11 @@ impl Caller<'_> {
                 if found.stat.st_rdev == TTY { self.open_own_terminal(flags) } else { reopen() }
             }
             _ => reopen(),
-        };
-        Ok(hand_over(fd?, flags))
+        }?;
+        if writes && found.kind() == FileType::RegularFile && !is_foreign(found) {
+            self.changed(Change::Modify, &found.path, None);
+        }
+        Ok(hand_over(fd, flags))
     }
 
     /// A file from outside the run's mounts has a path that means something else inside them.
@@ -208,7 +215,7 @@ impl Caller<'_> {
     }
 
     pub fn is_mirrored(&self, place: &Place) -> bool {
-        self.broker.policy.view.mirrored(&place.path).is_some()
+        self.policy.view.mirrored(&place.path).is_some()
     }
 }
 

@@ -11,7 +11,6 @@ use std::thread::{Builder, Scope};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
-use super::caller::Caller;
 use super::{Broker, lock};
 use crate::sys;
 
@@ -70,7 +69,7 @@ impl<'a> Broker<'a> {
             {
                 relieve();
             }
-            self.serve(&Caller::new(self, &notification, &relieve));
+            self.serve(&notification, &relieve);
 
             if self.pool.receiving.compare_exchange(0, 1, SeqCst, SeqCst).is_err() {
                 self.rest();

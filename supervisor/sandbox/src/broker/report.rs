@@ -5,7 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use agent_run_matcher::Ruling;
-use agent_run_policy::{Access, Action, Judgement, OnViolation};
+use agent_run_policy::{Access, Action, Judgement, Level, OnViolation};
+use agent_run_recorder::Change;
 use rustix::io::{Errno, Result};
 
 use super::caller::Caller;
@@ -19,7 +20,7 @@ const MAX_REMEMBERED: usize = 4096;
 
 impl Caller<'_> {
     pub fn ruling(&self, path: &Path, access: Access, program: bool) -> Ruling {
-        self.broker.policy.files.ruling(path, access, program)
+        self.policy.files.ruling(path, access, program)
     }
 
     /// Fails if the policy keeps the caller from `path`. `program`: it is an executable file.
@@ -37,8 +38,31 @@ impl Caller<'_> {
         if ruling.allowed {
             return Ok(());
         }
-        let judgement = self.broker.policy.explain(path, access, program, ruling);
+        let judgement = self.policy.explain(path, access, program, ruling);
         self.decide(access.into(), path.as_os_str().as_bytes().into(), judgement)
+    }
+
+    /// Records a read, at the level that asks for it. `asked` may lead to `path` through symlinks.
+    pub fn was_read(&self, path: &Path, asked: &Path) {
+        if self.policy.level == Level::All && self.policy.files.is_hosts(path) {
+            self.used(None, path, Some(asked).filter(|it| it.is_absolute() && *it != path));
+        }
+    }
+
+    /// Records a change that has been made, unless it is to what the run alone can see.
+    pub fn changed(&self, change: Change, path: &Path, from: Option<&Path>) {
+        let moved = from.filter(|_| change == Change::Rename);
+        if moved.into_iter().chain([path]).any(|it| self.policy.files.is_hosts(it)) {
+            self.used(Some(change), path, from);
+        }
+    }
+
+    fn used(&self, change: Option<Change>, path: &Path, from: Option<&Path>) {
+        let access = if change.is_some() { Access::Write } else { Access::Read };
+        let judgement = self.policy.files.explain_use(path, access);
+        let notice =
+            Notice::Used { change, path: path.into(), from: from.map(Into::into), judgement };
+        self.tell(Report { actor: self.actor(), notice }, false);
     }
 
     /// Records a judgement, and fails if it is one that blocks the call.
@@ -51,13 +75,24 @@ impl Caller<'_> {
         actor: Actor,
         action: Action,
         mut target: Vec<u8>,
-        judgement: Judgement,
+        mut judgement: Judgement,
     ) -> Result<()> {
         if target.len() > MAX_TARGET {
             target.truncate(MAX_TARGET);
             target.extend(b"...");
+            if judgement.needs_answer(self.policy.audits()) {
+                judgement.reason += ", and it is too long to be shown";
+                judgement = judgement.walled();
+            }
         }
-        let blocks = judgement.blocks(self.broker.policy.audits());
+        if judgement.needs_answer(self.policy.audits()) {
+            if self.asking.covers(action, &target) {
+                return Ok(());
+            }
+            self.asking.raise(action, target, judgement);
+            return Err(Errno::ACCESS);
+        }
+        let blocks = judgement.blocks(self.policy.audits());
         self.tell(Report { actor, notice: Notice::Decided { action, target, judgement } }, blocks);
         if blocks { Err(Errno::ACCESS) } else { Ok(()) }
     }
@@ -68,7 +103,7 @@ impl Caller<'_> {
             Miss::Failed(errno) => return errno,
             Miss::Absent(path) => path,
         };
-        let walk = self.broker.policy.files.automaton.walk(&path);
+        let walk = self.policy.files.automaton.walk(&path);
         let climbs = path.as_os_str().as_bytes().windows(3).any(|it| it == b"/..");
         if (climbs || walk.in_scratch() || !walk.ruling(Access::Read, false).allowed)
             && !path.starts_with("/proc")
@@ -93,7 +128,7 @@ impl Caller<'_> {
     /// While the supervisor is behind, this blocks, and so holds the caller back. When a violation
     /// pauses or kills the run, it also waits until the supervisor has done so.
     fn tell(&self, report: Report, may_violate: bool) {
-        let told = match may_violate && self.broker.policy.on_violation != OnViolation::Deny {
+        let told = match may_violate && self.policy.on_violation != OnViolation::Deny {
             true => {
                 self.ask(&report).and_then(|answer| answer.receive().map(drop).map_err(from_io))
             }

@@ -6,8 +6,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use agent_run_policy::net::{Client, Destination};
 use agent_run_policy::{Action, Judgement};
+use agent_run_recorder::Change;
 use nix::unistd::Pid;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fstat, openat, openat2};
@@ -17,7 +17,7 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, 
 use super::caller::{Caller, Status};
 use super::lookup::{At, identity, is_foreign, through_proc};
 use super::{DONE, Reply, from_io, lock};
-use crate::{Notice, Report, sys};
+use crate::{Executables, Notice, Report, sys};
 
 const MAX_ADDRESS: i32 = size_of::<libc::sockaddr_storage>() as i32;
 
@@ -63,9 +63,9 @@ impl Caller<'_> {
         let is_stream = sockopt::socket_type(&socket)? == SocketType::STREAM
             && sockopt::socket_domain(&socket)? != AddressFamily::UNIX;
         if let Some(address) = internet_address(&raw).filter(|_| is_stream) {
-            let (ip, client) = (address.ip().to_canonical(), self.client());
+            let (ip, client) = (address.ip().to_canonical(), self.executables());
             let own = (ip.is_loopback() || ip.is_unspecified())
-                && !self.broker.policy.net.judge(&Destination::from(address), &client).allowed;
+                && !self.policy.net.leads_to_host(&address.into(), &self.policy.client(&client));
             if !own {
                 return self.connect_out(&socket, address, client, &raw);
             }
@@ -79,11 +79,7 @@ impl Caller<'_> {
     }
 
     /// Git leaves its connections to a helper, which is then taken for git too.
-    fn client(&self) -> Client {
-        let policy = self.broker.policy;
-        if !policy.net.names_programs() {
-            return Client::default();
-        }
+    fn executables(&self) -> Executables {
         let executable = |pid| self.broker.executable(pid).ok().map(|found| found.path);
         let parent = |pid| {
             Some(Pid::from_raw(Status::of(self.broker, pid).ok()?.number("PPid", 10).ok()? as i32))
@@ -98,7 +94,7 @@ impl Caller<'_> {
             let ancestors = std::iter::successors(parent(self.thread), |pid| parent(*pid)).take(2);
             paths.extend(ancestors.filter_map(executable).filter(is_git));
         }
-        policy.net.client(paths, &policy.files)
+        paths.into_iter().map(Into::into).collect()
     }
 
     /// Connects the caller's socket to one that the gateway relays.
@@ -106,7 +102,7 @@ impl Caller<'_> {
         &self,
         socket: &OwnedFd,
         address: SocketAddr,
-        client: Client,
+        client: Executables,
         raw: &[u8],
     ) -> Result<Reply> {
         // A second call asks how the first one went.
@@ -161,10 +157,10 @@ impl Caller<'_> {
         if !lock(&self.broker.bound).contains_key(&identity(&found.stat)) {
             let judgement = match is_foreign(&found) {
                 true => Judgement::wall("the socket is outside the run"),
-                false => self.broker.policy.net.judge_unix(&found.path),
+                false => self.policy.net.judge_unix(&found.path),
             };
             // One of the host's sockets could do anything, so audit mode keeps this wall.
-            let judgement = Judgement { firm: !judgement.allowed, ..judgement };
+            let judgement = if judgement.allowed { judgement } else { judgement.walled() };
             // As from a socket that an earlier run left behind, which its server knows to replace.
             self.decide(
                 Action::Connect,
@@ -223,6 +219,8 @@ impl Caller<'_> {
             bound.retain(|_, file| fstat(file).is_ok_and(|stat| stat.st_nlink > 0));
         }
         bound.insert(identity(&fstat(&file)?), file);
+        drop(bound);
+        self.changed(Change::Create, &place.path, None);
         Ok(DONE)
     }
 

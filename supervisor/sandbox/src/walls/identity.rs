@@ -8,7 +8,10 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, ensure};
 use caps::{CapSet, Capability};
 use nix::unistd::{self, Gid, Pid, Uid};
-use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
+use rustix::thread::{
+    CapabilitySet, CapabilitySets, set_capabilities, set_thread_groups, set_thread_res_gid,
+    set_thread_res_uid,
+};
 
 /// Another user for root to start a run as.
 #[derive(Clone, Debug)]
@@ -36,15 +39,20 @@ impl User {
     }
 
     /// Runs `work` with this user's access to files, so that root reads nothing on their behalf.
+    /// Other threads stay as they are.
     pub fn impersonate<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+        let take_on = |groups: &[Gid], gid: Gid, uid: Uid| {
+            use rustix::process::{Gid, Uid};
+            let groups: Vec<_> = groups.iter().map(|it| Gid::from_raw(it.as_raw())).collect();
+            set_thread_res_uid(None, Uid::ROOT, None)?;
+            set_thread_groups(&groups)?;
+            set_thread_res_gid(None, Gid::from_raw(gid.as_raw()), None)?;
+            set_thread_res_uid(None, Uid::from_raw(uid.as_raw()), None)
+        };
         let (groups, gid) = (unistd::getgroups()?, Gid::effective());
-        unistd::setgroups(&self.groups)?;
-        unistd::setegid(self.gid)?;
-        unistd::seteuid(self.uid)?;
+        take_on(&self.groups, self.gid, self.uid)?;
         let result = work();
-        unistd::seteuid(Uid::from_raw(0))?;
-        unistd::setegid(gid)?;
-        unistd::setgroups(&groups)?;
+        take_on(&groups, gid, Uid::from_raw(0))?;
         Ok(result)
     }
 }

@@ -3,7 +3,7 @@
 use agent_run_matcher::event::Offsets;
 use anyhow::{Context, Result};
 
-use crate::btf::Btf;
+use super::btf::Btf;
 
 pub fn read(raw: &[u8]) -> Result<Offsets> {
     let btf = Btf::parse(raw).context("cannot parse the kernel's BTF")?;
