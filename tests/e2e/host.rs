@@ -2,7 +2,7 @@
 
 use crate::support::{Lab, Ran, Server, isolated};
 
-fn set_host_policy(text: &str) {
+pub fn set_host_policy(text: &str) {
     std::fs::create_dir_all("/etc/agent-run").unwrap();
     std::fs::write("/etc/agent-run/host.toml", format!("version = 1\n{text}")).unwrap();
 }

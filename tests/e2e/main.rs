@@ -3,25 +3,33 @@
 
 mod support;
 
+mod approvals;
 mod content;
+mod control;
 mod differential;
 mod ebpf;
+mod evidence;
 mod exec;
 mod files;
 mod git;
 mod home;
 mod host;
 mod installed;
+mod learn;
 mod limits;
+mod log;
 mod manual;
 mod modes;
 mod network;
 mod policy;
 mod races;
 mod record;
+mod reload;
+mod report;
 mod requests;
 mod runtimes;
 mod secrets;
 mod sockets;
+mod systemd;
 mod terminal;
 mod walls;

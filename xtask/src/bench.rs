@@ -21,7 +21,7 @@ pub struct Options {
     /// How often each workload runs; start-up runs 20 times as often
     #[arg(long, default_value_t = 9)]
     rounds: usize,
-    /// Only the workloads whose name holds this; `network` times the gateway instead
+    /// Only the workloads whose name holds this; `network` and `record` time those instead
     #[arg(default_value = "")]
     only: String,
 }
@@ -35,6 +35,9 @@ pub struct Bench<'a> {
 }
 
 pub fn run(options: &Options) -> Result<()> {
+    if options.only == "record" {
+        return crate::bench_record::run(options.rounds);
+    }
     let home = tempfile::tempdir_in("/var/tmp")?;
     let (home, workspace) = (home.path(), &home.path().join("project"));
     fs::set_permissions(home, Permissions::from_mode(0o755))?;

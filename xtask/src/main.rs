@@ -4,10 +4,13 @@
 
 mod bench;
 mod bench_network;
+mod bench_record;
 mod bundle;
+mod dist;
 mod ebpf;
 mod initramfs;
 mod shell;
+mod systemd;
 mod vm;
 
 use anyhow::Result;
@@ -28,6 +31,8 @@ enum Task {
     },
     /// Run the end-to-end tests in QEMU, on each kernel under each decider
     Vm(vm::Options),
+    /// Build the .deb and the tarball, in target/dist
+    Dist,
     /// Time agent-run beside a bare process and bubblewrap
     Bench(bench::Options),
 }
@@ -39,6 +44,9 @@ fn main() -> Result<()> {
         Task::Ebpf { check: false } => ebpf::build(),
         Task::Host { arguments } => bundle::test_on_host(&arguments),
         Task::Vm(options) => vm::test(&options),
+        Task::Dist => {
+            dist::build().map(|built| built.iter().for_each(|it| println!("{}", it.display())))
+        }
         Task::Bench(options) => bench::run(&options),
     }
 }

@@ -44,8 +44,11 @@ pub fn is_root() -> Result<bool> {
 
 /// The executable that a cargo command builds for the target `name`.
 pub fn cargo_builds(line: &str, name: &str) -> Result<PathBuf> {
-    let messages =
-        command(line).args(["--locked", "--message-format=json-render-diagnostics"]).read()?;
+    let mut cargo = command(line);
+    // These describe xtask. Build scripts watch them, and would have their crates built again.
+    let is_ours = |name: &String| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    std::env::vars().map(|(name, _)| name).filter(is_ours).for_each(|name| _ = cargo.env_remove(name));
+    let messages = cargo.args(["--locked", "--message-format=json-render-diagnostics"]).read()?;
     let messages =
         messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
     let mut built = messages.filter(|it| it["target"]["name"] == name);

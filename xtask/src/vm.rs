@@ -4,11 +4,13 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::sync::Mutex;
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::shell::{Checked, command};
-use crate::{bundle, initramfs};
+use crate::{bundle, initramfs, systemd};
 
 const DIRECTORY: &str = "target/vm";
 const VERDICT: &str = "agent-run-vm: exit ";
@@ -17,85 +19,140 @@ const MINUTES: u32 = 30;
 #[derive(clap::Args)]
 pub struct Options {
     /// Debian kernel series to boot
-    #[arg(long, default_values = ["6.1", "6.12"])]
+    #[arg(long, default_values = ["6.12", "6.1"])]
     kernel: Vec<String>,
-    #[arg(long, default_values = ["ebpf", "broker"])]
+    /// `daemon` boots systemd on the first kernel, and tests the host install
+    #[arg(long, default_values = ["ebpf", "daemon", "broker"])]
     decider: Vec<String>,
     /// Run this shell command in place of the suite; the bundle is on its PATH
     #[arg(long)]
     shell: Option<String>,
-    /// Passed to the test harness
+    /// Passed to the test harness, in place of the guest's own choice of tests
     arguments: Vec<String>,
 }
 
+/// These depend on the kernel, and every guest runs them.
+const ON_EVERY_KERNEL: &str =
+    "differential:: ebpf:: exec:: files:: home:: modes:: races:: sockets:: walls::";
+
+/// These depend on the decider, and the host has only the broker. The first kernel runs them under eBPF.
+const UNDER_EVERY_DECIDER: &str = "approvals:: content:: control:: git:: host:: learn:: limits:: log:: network:: \
+    policy:: record:: reload:: requests:: runtimes:: secrets:: terminal::";
+
+struct Guest<'a> {
+    series: &'a str,
+    decider: &'a str,
+    is_first_kernel: bool,
+}
+
 pub fn test(options: &Options) -> Result<()> {
-    let directory = Path::new(DIRECTORY);
-    let overlay = directory.join("overlay");
+    let overlay = Path::new(DIRECTORY).join("overlay");
     bundle::pack(&overlay.join("bundle"))?;
     fs::copy("tests/vm/init", overlay.join("init"))?;
     fs::set_permissions(overlay.join("init"), Permissions::from_mode(0o755))?;
-    // The host runs these under the broker too, and nothing in them depends on the kernel.
-    let repeats = "$([ $AGENT_RUN_TEST_DECIDER = ebpf ] || printf ' --skip %s::' content limits policy requests secrets)";
-    let suite = format!(
-        "exec e2e --include-ignored --test-threads 2 --skip installed:: {repeats} {}",
-        options.arguments.join(" ")
-    );
-    fs::write(overlay.join("job"), options.shell.as_ref().unwrap_or(&suite))?;
-    let archive = directory.join("initramfs.cpio");
-    initramfs::build(&overlay, &archive)?;
 
-    let kernels = options.kernel.iter().map(|series| kernel(series)).collect::<Result<Vec<_>>>()?;
-    let under_each_decider = |kernel: &Path| {
-        let mut failed = Vec::new();
-        for decider in &options.decider {
-            let (setting, log) =
-                (format!("{} under {decider}", kernel.display()), boot(kernel, &archive, decider)?);
-            println!("end-to-end tests, on {setting}\n{log}");
-            let verdicts: Vec<_> =
-                log.lines().filter_map(|line| line.trim().strip_prefix(VERDICT)).collect();
-            let ran_nothing = options.shell.is_none() && log.contains(" 0 passed");
-            failed.extend((verdicts != ["0"] || ran_nothing).then_some(setting));
+    let mut waiting = Vec::new();
+    for decider in &options.decider {
+        for (number, series) in
+            options.kernel.iter().enumerate().filter(|(at, _)| *at == 0 || decider != "daemon")
+        {
+            let guest = Guest { series, decider, is_first_kernel: number == 0 };
+            waiting.push((guest.prepare(options, &overlay)?, guest));
         }
-        Ok(failed)
-    };
-    let failed = std::thread::scope(|scope| {
-        let guests: Vec<_> =
-            kernels.iter().map(|kernel| scope.spawn(|| under_each_decider(kernel))).collect();
-        guests
-            .into_iter()
-            .map(|guest| guest.join().ok().context("a guest's thread panicked")?)
-            .collect::<Result<Vec<_>>>()
-    })?;
-    ensure!(failed.concat().is_empty(), "failed on {}", failed.concat().join(", "));
+    }
+    let (waiting, failed) = (Mutex::new(waiting.into_iter()), Mutex::new(Vec::new()));
+    let next = || waiting.lock().ok()?.next();
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(|| {
+                while let Some(((mut qemu, _files), guest)) = next() {
+                    let (setting, started) =
+                        (format!("Linux {} under {}", guest.series, guest.decider), Instant::now());
+                    let log = guest.boot(&mut qemu).unwrap_or_else(|error| format!("{error:#}"));
+                    println!(
+                        "end-to-end tests, on {setting}, in {} s\n{log}",
+                        started.elapsed().as_secs()
+                    );
+                    let verdicts: Vec<_> =
+                        log.lines().filter_map(|line| line.trim().strip_prefix(VERDICT)).collect();
+                    if verdicts != ["0"] || (options.shell.is_none() && log.contains(" 0 passed")) {
+                        _ = failed.lock().map(|mut failed| failed.push(setting));
+                    }
+                }
+            });
+        }
+    });
+    let failed = failed.into_inner()?;
+    ensure!(failed.is_empty(), "failed on {}", failed.join(", "));
     Ok(())
 }
 
-/// Returns what the guest printed.
-fn boot(kernel: &Path, archive: &Path, decider: &str) -> Result<String> {
-    // A real file system: tmpfs lacks extended attributes on older kernels.
-    let disk = tempfile::NamedTempFile::new_in(DIRECTORY)?;
-    disk.as_file().set_len(2 << 30)?;
-    command("/sbin/mkfs.ext4 -q -O ^has_journal").arg(disk.path()).run()?;
-    let log = kernel.with_file_name(format!(
-        "{}-{decider}.log",
-        kernel.file_name().unwrap_or_default().display()
-    ));
-    // Emulated, since nested virtualisation is rarely dependable. One CPU, since with more QEMU can
-    // run stale code while the kernel patches a hook, and the guest then panics.
-    command(&format!("timeout --foreground {MINUTES}m qemu-system-x86_64 -accel tcg -cpu max -m 3G -nic none -nographic -no-reboot"))
-        .args(["-device", "nvme,drive=disk,serial=0", "-drive"])
-        .arg(format!("id=disk,if=none,format=raw,cache=unsafe,file={}", disk.path().display()))
-        .args(["-kernel".as_ref(), kernel, "-initrd".as_ref(), archive])
-        .args(["-append", &format!("console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off AGENT_RUN_TEST_DECIDER={decider}")])
-        .stdin(Stdio::null())
-        .stdout(File::create(&log)?)
-        .status()
-        .context("cannot start QEMU")?;
-    let printed = String::from_utf8_lossy(&fs::read(log)?).replace('\r', "");
-    // What comes before is the firmware's, with escape sequences that would clear our screen.
-    Ok(printed
-        .split_once("agent-run-vm: start\n")
-        .map_or(printed.escape_debug().to_string(), |(_, ours)| ours.into()))
+impl Guest<'_> {
+    fn job(&self, options: &Options) -> String {
+        let (threads, tests) = match self.decider {
+            // They share the one daemon.
+            "daemon" => (1, "systemd::".into()),
+            "ebpf" if self.is_first_kernel => {
+                (2, format!("--skip systemd:: {ON_EVERY_KERNEL} {UNDER_EVERY_DECIDER}"))
+            }
+            _ => (2, format!("--skip systemd:: {ON_EVERY_KERNEL}")),
+        };
+        let tests = if options.arguments.is_empty() { tests } else { options.arguments.join(" ") };
+        let suite = format!(
+            "exec e2e --include-ignored --test-threads {threads} --skip installed:: {tests}"
+        );
+        options.shell.clone().unwrap_or(suite)
+    }
+
+    /// Returns the command that boots it, and the directory that holds its disk.
+    fn prepare(
+        &self,
+        options: &Options,
+        overlay: &Path,
+    ) -> Result<(std::process::Command, tempfile::TempDir)> {
+        let files = tempfile::tempdir_in(DIRECTORY)?;
+        let (disk, archive) = (files.path().join("disk"), files.path().join("initramfs.cpio"));
+        fs::write(overlay.join("job"), self.job(options))?;
+        // Emulated, since nested virtualisation is rarely dependable. One CPU, since with more QEMU can
+        // run stale code while the kernel patches a hook, and the guest then panics.
+        let mut qemu = command(&format!(
+            "timeout --foreground {MINUTES}m qemu-system-x86_64 -accel tcg -cpu max -m 3G -nic none -nographic -no-reboot"
+        ));
+        let start = if self.decider == "daemon" {
+            systemd::build(Path::new(DIRECTORY), overlay, &disk)?;
+            "root=/dev/nvme0n1 rw rootwait systemd.unit=job.service systemd.mask=getty.target systemd.show_status=0".into()
+        } else {
+            // A real file system: tmpfs lacks extended attributes on older kernels.
+            command("/sbin/mkfs.ext4 -q -O ^has_journal").arg(&disk).arg("2G").read()?;
+            initramfs::build(overlay, &archive)?;
+            qemu.arg("-initrd").arg(archive);
+            format!("AGENT_RUN_TEST_DECIDER={}", self.decider)
+        };
+        qemu.args(["-device", "nvme,drive=disk,serial=0", "-drive"])
+            .arg(format!("id=disk,if=none,format=raw,cache=unsafe,file={}", disk.display()))
+            .arg("-kernel")
+            .arg(kernel(self.series)?)
+            .args([
+                "-append",
+                &format!("console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off {start}"),
+            ]);
+        Ok((qemu, files))
+    }
+
+    /// Returns what the guest printed.
+    fn boot(&self, qemu: &mut std::process::Command) -> Result<String> {
+        let log =
+            Path::new(DIRECTORY).join(format!("vmlinuz-{}-{}.log", self.series, self.decider));
+        qemu.stdin(Stdio::null())
+            .stdout(File::create(&log)?)
+            .status()
+            .context("cannot start QEMU")?;
+        let printed = String::from_utf8_lossy(&fs::read(log)?).replace('\r', "");
+        // What comes before is the firmware's, with escape sequences that would clear our screen.
+        Ok(printed
+            .split_once("agent-run-vm: start\n")
+            .map_or(printed.escape_debug().to_string(), |(_, ours)| ours.into()))
+    }
 }
 
 /// The newest of Debian's cloud kernels in `series`, downloaded once.

@@ -179,6 +179,10 @@ pub enum Command {
     Service(crate::service::Task),
     /// Say what this host can enforce, and how to get the rest
     Doctor,
+    /// Print the script with which a shell completes our commands
+    Completions { shell: clap_complete::Shell },
+    #[command(hide = true)]
+    ManPages { directory: PathBuf },
 }
 
 #[derive(Subcommand)]

@@ -25,11 +25,18 @@ pub struct Daemon {
     /// Serve /metrics and /health on a loopback address or a Unix socket
     #[arg(long, value_name = "ADDRESS:PORT|PATH")]
     metrics: Option<Endpoint>,
+    /// Serve nothing, and remove the programs and cgroups that no run uses any more
+    #[arg(long)]
+    unload: bool,
 }
 
 pub fn daemon(options: Daemon) -> Result<i32> {
-    let Daemon { audit_group, admin_group, runs_per_user, record_per_user, keep, metrics } =
+    let Daemon { audit_group, admin_group, runs_per_user, record_per_user, keep, metrics, unload } =
         options;
+    if unload {
+        agent_run_daemon::unload();
+        return Ok(0);
+    }
     _ = env_logger::try_init_from_env(
         env_logger::Env::new().filter_or("AGENT_RUN_LOG", "agent_run=info"),
     );

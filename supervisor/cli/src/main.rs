@@ -9,6 +9,7 @@ mod daemon;
 mod doctor;
 mod learn;
 mod log;
+mod manual;
 mod output;
 mod project;
 mod replay;
@@ -69,6 +70,8 @@ fn dispatch(Arguments { options, command, words }: Arguments) -> anyhow::Result<
         Command::Reject { id } => control::answer(&options, &id, Answer::No),
         Command::Daemon(settings) => daemon::daemon(settings),
         Command::Service(task) => service::perform(&options, task),
+        Command::Completions { shell } => manual::completions(shell),
+        Command::ManPages { directory } => manual::man_pages(&directory),
         Command::Doctor => doctor::doctor(&options),
     }
 }

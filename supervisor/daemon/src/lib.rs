@@ -10,5 +10,5 @@ mod service;
 pub mod units;
 mod wire;
 
-pub use service::{Endpoint, Settings, serve};
+pub use service::{Endpoint, Settings, serve, unload};
 pub use wire::{ControlSocket, Refused, Wire, socket_path};

@@ -43,7 +43,9 @@ fn append(list: &mut Array, mut entry: Value) {
     let (before, after) = (text(last.decor().prefix()), text(last.decor().suffix()));
     last.decor_mut().set_suffix("");
     let trailing = after + &text(Some(list.trailing()));
-    let Some((comments, closing)) = trailing.rsplit_once('\n') else { return list.push(entry) };
+    let Some((comments, closing)) = trailing.rsplit_once('\n') else {
+        return list.push_formatted(entry.decorated(" ", ""));
+    };
     let indent = before.rsplit_once('\n').map_or("  ", |(_, indent)| indent);
     entry.decor_mut().set_prefix(format!("{comments}\n{indent}"));
     list.push_formatted(entry);

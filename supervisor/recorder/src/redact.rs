@@ -22,7 +22,7 @@ fn in_context() -> [String; 9] {
         format!(r#"{NAME}\\?["']?(?:=| = |: ?){VALUE}"#),
         format!(r"--[\w-]*?{NAME} {VALUE}"),
         format!(r"[?&](?:key|code)={VALUE}"),
-        r#"(?i:authorization|cookie)\\?["']?: ?\\?["']?([^"'\n\\$]+)"#.into(),
+        r#"(?i:authorization|cookie)\\?["']?: ?\\?["']?([^\s"'\\$][^"'\n\\$]*[^\s"'\\$])"#.into(),
         r#"(?i:\bbearer) ([\w.~+/=-]{8,})"#.into(),
         r#"://[^\s/@:'"]*:([^\s/'"]+)@|https?://([^\s/@:'"]+)@"#.into(),
         r#"\bcurl\b[^|;\n]*? (?:-u ?|--user[ =]|--proxy-user[ =])["']?[^\s:'"]*:([^\s'"]+)"#.into(),

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Stdio};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use agent_run_daemon::protocol::{Answer, Question};
 use agent_run_policy::{Judgement, lock, printable};
@@ -26,6 +26,9 @@ use crate::supervise::Alarm;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_TIMEOUT: Duration = Duration::from_secs(7 * 86_400);
 
+/// A search of PATH goes on after a refusal, and may come to the same program at once.
+const SAME_SEARCH: Duration = Duration::from_secs(2);
+
 /// An agent must not bury a person in questions, nor the host in their commands.
 const MAX_PENDING: usize = 32;
 
@@ -37,6 +40,8 @@ pub struct Approvals {
     pending: Mutex<Vec<Pending>>,
     /// What has been approved for the rest of the run, and by whom.
     standing: Mutex<HashMap<Operation, String>>,
+    /// The last exec that was not approved, with its process and the time.
+    refused: Mutex<Option<(Operation, u32, Instant)>>,
 }
 
 struct Pending {
@@ -78,6 +83,10 @@ impl Drop for Posted<'_> {
             _ = child.wait();
         }
         let (allowed, how, by) = self.outcome.clone();
+        if !allowed && *action == Action::Exec {
+            *lock(&observer.approvals.refused) =
+                Some(((*action, target.clone()), actor.pid, Instant::now()));
+        }
         let asked = self.judgement.clone();
         let (reason, fix) =
             (format!("{how}: {}", asked.reason), asked.fix.clone().filter(|_| !allowed));
@@ -121,6 +130,13 @@ impl Observer {
             let detail = Detail { by: standing, ..Detail::default() };
             self.record(actor, action, target, judgement.approved(), detail, None);
             return true;
+        }
+        let is_repeat = |(refused, pid, at): &(_, _, Instant)| {
+            (refused, *pid) == (&operation, actor.pid) && at.elapsed() < SAME_SEARCH
+        };
+        if lock(&self.approvals.refused).as_ref().is_some_and(is_repeat) {
+            self.record(actor, action, target, judgement.walled(), Detail::default(), None);
+            return false;
         }
         let timeout = policy.approvals.timeout.unwrap_or(DEFAULT_TIMEOUT).min(MAX_TIMEOUT);
         let id = random_id::<3>().unwrap_or_default();

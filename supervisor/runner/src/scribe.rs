@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::thread::JoinHandle;
+use std::thread::{JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
 use agent_run_policy::lock;
@@ -14,10 +14,12 @@ use crate::book::Book;
 use crate::supervise::{Alarm, RaiseAlarm};
 
 /// Past this many unwritten events, whoever has another waits, and so in turn does the agent.
-const BACKLOG: usize = 512;
+const BACKLOG: usize = 2048;
 /// How long an event waits for others to share its transaction, and how many may.
 const LINGER: Duration = Duration::from_millis(20);
 const MAX_BATCH: usize = 4096;
+/// Meanwhile the scribe looks this often, so that whoever has an event need not wake it.
+const LOOK_EVERY: Duration = Duration::from_millis(4);
 const MAX_DISTINCT: usize = 1000;
 
 /// One denied target, however often it was tried.
@@ -67,6 +69,7 @@ enum Entry {
 pub struct Pen {
     entries: SyncSender<Entry>,
     writing: Arc<Mutex<()>>,
+    scribe: Thread,
 }
 
 impl Pen {
@@ -76,13 +79,18 @@ impl Pen {
     }
 
     pub fn keep(&self, policy: PolicyText) {
-        _ = self.entries.send(Entry::Policy(policy));
+        self.urge(Entry::Policy(policy));
     }
 
     pub fn flush(&self) {
         let (sender, written) = sync_channel(0);
-        _ = self.entries.send(Entry::Flush(sender));
+        self.urge(Entry::Flush(sender));
         _ = written.recv();
+    }
+
+    fn urge(&self, entry: Entry) {
+        _ = self.entries.send(entry);
+        self.scribe.unpark();
     }
 
     /// Keeps the scribe out of the database. To be stopped in there would hold up every other run.
@@ -99,18 +107,21 @@ pub struct Scribe {
 impl Scribe {
     pub fn start(book: Book, alarm: Arc<RaiseAlarm>) -> Result<Scribe> {
         let (sender, entries) = sync_channel(BACKLOG);
-        let pen = Pen { entries: sender, writing: Arc::default() };
-        let writing = pen.writing.clone();
+        let writing = Arc::<Mutex<()>>::default();
+        let turn = writing.clone();
         let thread = std::thread::Builder::new().spawn(move || {
-            write_all(book, &entries, &writing)
+            write_all(book, &entries, &turn)
                 .inspect_err(|_| _ = alarm.send(&Alarm::Failure, &[]))
                 .context("the run was ended, because it can no longer be recorded")
         })?;
-        Ok(Scribe { pen, thread })
+        Ok(Scribe {
+            pen: Pen { entries: sender, writing, scribe: thread.thread().clone() },
+            thread,
+        })
     }
 
     pub fn finish(self, end: End) -> Result<Summary> {
-        _ = self.pen.entries.send(Entry::End(end));
+        self.pen.urge(Entry::End(end));
         self.thread.join().ok().context("the scribe's thread panicked")?
     }
 }
@@ -119,9 +130,19 @@ fn write_all(mut book: Book, entries: &Receiver<Entry>, writing: &Mutex<()>) -> 
     let (mut summary, mut folder, mut lingers_until) =
         (Summary::default(), Folder::default(), None);
     loop {
-        let entry = match lingers_until.or(folder.due()) {
-            None => entries.recv().map_err(Into::into),
-            Some(until) => entries.recv_timeout(until.saturating_duration_since(Instant::now())),
+        let entry = match (lingers_until, folder.due()) {
+            (None, None) => entries.recv().map_err(Into::into),
+            (None, Some(due)) => {
+                entries.recv_timeout(due.saturating_duration_since(Instant::now()))
+            }
+            (Some(until), _) => match entries.try_recv() {
+                Ok(entry) => Ok(entry),
+                Err(_) if Instant::now() < until => {
+                    std::thread::park_timeout(LOOK_EVERY);
+                    continue;
+                }
+                Err(_) => Err(RecvTimeoutError::Timeout),
+            },
         };
         let other = match entry {
             Ok(Entry::Event(event)) => {

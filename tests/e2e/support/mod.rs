@@ -4,11 +4,13 @@ mod namespace;
 mod probe;
 mod server;
 mod site;
+mod terminal;
 
 use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 use std::sync::LazyLock;
@@ -20,6 +22,7 @@ pub use namespace::isolated;
 pub use probe::Probe;
 pub use server::Server;
 pub use site::Site;
+pub use terminal::Session;
 
 pub const SECRET: &str = "secret-dummy-value\n";
 
@@ -128,6 +131,8 @@ pub struct Lab {
     pub home: PathBuf,
     pub workspace: PathBuf,
     env: RefCell<Vec<(String, String)>>,
+    /// Whom commands run as, if not ourselves.
+    uid: Option<u32>,
 }
 
 impl Lab {
@@ -135,13 +140,22 @@ impl Lab {
     pub fn new() -> Lab {
         let root = tempfile::tempdir().unwrap();
         let home = root.path().join("home");
-        let lab = Lab { workspace: home.join("project"), home, root, env: RefCell::default() };
+        let lab =
+            Lab { workspace: home.join("project"), home, root, env: RefCell::default(), uid: None };
         lab.write(".env", SECRET);
         lab.write("../.ssh/id_ed25519", SECRET);
         lab.write(
             "../.gitconfig",
             "[user]\nname = Test\nemail = test@example.test\n[init]\ndefaultBranch = main\n",
         );
+        lab
+    }
+
+    /// For root: a lab that belongs to another user.
+    pub fn of_user(uid: u32) -> Lab {
+        let lab = Lab { uid: Some(uid), ..Lab::new() };
+        Ran::of(Command::new("chown").args(["-R", &format!("{uid}:{uid}")]).arg(lab.root.path()))
+            .ok();
         lab
     }
 
@@ -201,6 +215,7 @@ impl Lab {
         command
             .env("PATH", format!("{}:/usr/bin:/bin:/usr/local/bin", BUNDLE.display()))
             .env("LANG", "C.UTF-8");
+        self.uid.inspect(|uid| _ = command.uid(*uid).gid(*uid));
         command.envs(self.env.borrow().iter().cloned());
         command
     }
@@ -259,6 +274,59 @@ impl Lab {
 
     pub fn probe(&self) -> Probe {
         Probe::start(self.agent_run(&["--", "probe"]))
+    }
+
+    /// The same, in a run that is called `name`.
+    pub fn named_probe(&self, name: &str) -> Probe {
+        Probe::start(self.agent_run(&["--name", name, "--", "probe"]))
+    }
+
+    /// The record, as someone who can write to its file has it.
+    pub fn database(&self) -> rusqlite::Connection {
+        let db =
+            rusqlite::Connection::open(self.path("../.local/state/agent-run/record.db")).unwrap();
+        db.set_db_config(rusqlite::config::DbConfig::SQLITE_DBCONFIG_ENABLE_TRIGGER, false)
+            .unwrap();
+        db
+    }
+
+    /// Waits until `count` questions are open.
+    #[track_caller]
+    pub fn questions(&self, count: usize) -> Vec<Value> {
+        let mut questions = Vec::new();
+        eventually("a question is asked", || {
+            questions = self.cli(&["approvals", "--json"]).exits(0).json();
+            questions.len() == count
+        });
+        questions
+    }
+
+    /// Waits for a question about `target`, and answers it with these words of a command.
+    #[track_caller]
+    pub fn answer(&self, target: &str, words: &[&str]) -> Ran {
+        let question = &self.questions(1)[0];
+        assert!(question["target"].as_str().unwrap().ends_with(target), "{question}");
+        self.cli(&[words, &[question["id"].as_str().unwrap()]].concat())
+    }
+
+    /// These fields of the events that `log` finds, joined by spaces, with the workspace left out.
+    #[track_caller]
+    pub fn logged(&self, filter: &[&str], fields: &[&str]) -> Vec<String> {
+        let shown = |event: Value| {
+            let field = |name: &&str| match event.pointer(&format!("/{name}")) {
+                Some(Value::String(text)) => {
+                    Some(text.replace(&format!("{}/", self.workspace.display()), ""))
+                }
+                other => other.map(Value::to_string),
+            };
+            fields.iter().filter_map(field).collect::<Vec<_>>().join(" ")
+        };
+        self.cli(&[&["log", "--json"], filter].concat())
+            .exits(0)
+            .json()
+            .into_iter()
+            .map(shown)
+            .collect()
     }
 
     /// The latest run's events.

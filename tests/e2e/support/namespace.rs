@@ -9,7 +9,7 @@ const MARK: &str = "AGENT_RUN_TEST_ISOLATED";
 /// A private `/etc` with the little that programs need, and a network of only loopback.
 const SET_UP: &str = r#"
     etc=$(mktemp -d -p /dev/shm) && chmod 755 "$etc"
-    for name in passwd group ld.so.cache alternatives ssl fonts; do cp -RP /etc/$name "$etc" 2>/dev/null; done
+    for name in passwd group ld.so.cache alternatives ssl fonts chromium.d; do cp -RP /etc/$name "$etc" 2>/dev/null; done
     echo '127.0.0.1 localhost' >"$etc/hosts" && echo 'nameserver 127.0.0.1' >"$etc/resolv.conf"
     mount -t tmpfs -o mode=755 etc /etc && cp -RP "$etc"/. /etc && rm -r "$etc" && busybox ip link set lo up && exec "$@"
 "#;

@@ -29,6 +29,8 @@ use account::Account;
 use live::Live;
 pub use metrics::Endpoint;
 
+const CGROUP: &str = "agent-run";
+
 /// How often what dead supervisors have left is removed, and the watchdog is fed.
 const TICK: Duration = Duration::from_secs(2);
 const PRUNE_EVERY: Duration = Duration::from_secs(6 * 3600);
@@ -66,7 +68,7 @@ pub fn serve(settings: Settings) -> Result<std::convert::Infallible> {
 
     let root = Cgroup::root()?;
     root.share_controllers();
-    let cgroup = root.child("agent-run").create()?;
+    let cgroup = root.child(CGROUP).create()?;
     cgroup.share_controllers();
     let kernel = Kernel::shared().map(|(kernel, reports)| (kernel.into(), reports.into()));
     let daemon = Arc::new(Daemon {
@@ -102,6 +104,15 @@ pub fn serve(settings: Settings) -> Result<std::convert::Infallible> {
             std::thread::sleep(Duration::from_millis(10));
         }
     }
+}
+
+/// Removes what a daemon that has stopped has left, but for what still confines a run.
+pub fn unload() {
+    if let Ok(all) = Cgroup::root().map(|root| root.child(CGROUP)) {
+        live::recover(&all).values().for_each(|run| _ = run.remove_if_over());
+        all.children().iter().chain([&all]).for_each(|cgroup| _ = cgroup.remove());
+    }
+    kernel::sweep();
 }
 
 fn listen() -> Result<UnixListener> {

@@ -113,8 +113,9 @@ impl<'a> Learner<'a> {
                 self.lesson.withheld.insert(what, (why, judgement.fix));
                 return;
             }
-            let is_grant =
-                |line: &str| [Key::Read, Key::Write].iter().any(|key| line.starts_with(key.name()));
+            let is_grant = |line: &str| {
+                [Key::Read, Key::Write].iter().any(|key| line.split(' ').next() == Some(key.name()))
+            };
             if judgement.fix.as_ref().is_some_and(|fix| fix.lines().any(is_grant)) {
                 self.wanted.add(path, how, self.base);
             }
@@ -129,6 +130,13 @@ impl<'a> Learner<'a> {
     pub fn other(&mut self, question: &Question, what: &str) {
         if let Question::Exec(program, _) = question {
             self.file(&self.resolver.resolve(program).path, Use::Read, Some(program));
+        }
+        // The grant of its host will cover it.
+        if let Question::Request { destination, program, .. } = question
+            && self.base.rejudge(&Question::Connect(destination.clone(), program.clone())).verdict()
+                == Verdict::Deny
+        {
+            return;
         }
         let judgement = self.base.rejudge(question);
         if judgement.verdict() == Verdict::Deny {

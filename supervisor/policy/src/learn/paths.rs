@@ -57,22 +57,22 @@ fn is_too_wide(directory: &Path, base: &Policy) -> bool {
         || is_users_runtime
 }
 
-/// Whether a tree holds what looks like a credential and is not denied, or is too large to tell.
-fn may_hold_secret(directory: &Path, base: &Policy) -> bool {
-    let (mut unvisited, mut looked_at) = (vec![directory.to_owned()], 0);
+/// What looks like a credential in a tree, and is not denied. `None` if it is too large to tell.
+fn secrets_in(directory: &Path, base: &Policy) -> Option<Vec<PathBuf>> {
+    let (mut unvisited, mut found, mut budget) =
+        (vec![directory.to_owned()], Vec::new(), MAX_LOOKED_AT);
     while let Some(directory) = unvisited.pop() {
         for entry in directory.read_dir().into_iter().flatten().flatten() {
             let path = entry.path();
-            looked_at += 1;
-            if looked_at > MAX_LOOKED_AT
-                || (looks_secret(&path) && !base.files.is_denied_as_credential(&path))
-            {
-                return true;
+            budget = budget.checked_sub(1)?;
+            if entry.file_type().is_ok_and(|it| it.is_dir()) {
+                unvisited.push(path);
+            } else if looks_secret(&path) && !base.files.is_denied_as_credential(&path) {
+                found.push(path);
             }
-            unvisited.extend(entry.file_type().is_ok_and(|it| it.is_dir()).then_some(path));
         }
     }
-    false
+    Some(found)
 }
 
 #[derive(Default)]
@@ -103,11 +103,15 @@ impl Wanted {
         self.links.insert(path.into());
     }
 
-    /// Also returns the directories that are granted although they may hold credentials.
+    /// A directory that has to be granted comes with denials of the credentials in it. Also returns
+    /// those that are too large to look through.
     pub fn generalise(mut self, base: &Policy) -> (Vec<(Key, PathBuf)>, Vec<PathBuf>) {
         let mut verdicts = BTreeMap::new();
         let mut is_fit = |directory: &Path| {
-            let judge = || !is_too_wide(directory, base) && !may_hold_secret(directory, base);
+            let judge = || {
+                !is_too_wide(directory, base)
+                    && secrets_in(directory, base).is_some_and(|it| it.is_empty())
+            };
             *verdicts.entry(directory.to_owned()).or_insert_with(judge)
         };
         // Names may differ the next time, as those of temporary files do.
@@ -127,13 +131,21 @@ impl Wanted {
             links.iter().filter_map(|link| link.canonicalize().ok()).collect();
         read.retain(|path| !resolved.contains(path));
         read.extend(links);
-        let doubtful =
-            read.iter().chain(&write).filter(|it| it.is_dir() && !is_fit(it)).cloned().collect();
-        let grants = read
-            .into_iter()
-            .map(|it| (Key::Read, it))
-            .chain(write.into_iter().map(|it| (Key::Write, it)));
-        (grants.collect(), doubtful)
+        let (mut denied, mut doubtful) = (BTreeSet::new(), Vec::new());
+        for directory in read.iter().chain(&write).filter(|it| it.is_dir() && !is_fit(it)) {
+            match secrets_in(directory, base) {
+                Some(secrets) => denied.extend(secrets),
+                None => doubtful.push(directory.clone()),
+            }
+        }
+        let lists = [(Key::Read, read), (Key::Write, write), (Key::Deny, denied)];
+        (
+            lists
+                .into_iter()
+                .flat_map(|(key, paths)| paths.into_iter().map(move |it| (key, it)))
+                .collect(),
+            doubtful,
+        )
     }
 }
 

@@ -46,6 +46,22 @@ fn family(raw: &[u8]) -> Option<i32> {
     raw.first_chunk().map(|bytes| u16::from_ne_bytes(*bytes).into())
 }
 
+/// A listener for one connection, and its port. That is not the destination's, which a server of the
+/// run may want for itself.
+fn listen_at(ip: IpAddr) -> Result<(OwnedFd, u16)> {
+    let domain = if ip.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let listener = net::socket_with(domain, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    if ip.is_ipv6() {
+        sockopt::set_ipv6_freebind(&listener, true)?;
+    }
+    net::bind(&listener, &SocketAddr::new(ip, 0))?;
+    net::listen(&listener, 1)?;
+    let patience = std::time::Duration::from_secs(1);
+    sockopt::set_socket_timeout(&listener, sockopt::Timeout::Recv, Some(patience))?;
+    let port = SocketAddr::try_from(net::getsockname(&listener)?)?.port();
+    Ok((listener, port))
+}
+
 impl Caller<'_> {
     fn read_address(&self, address: u64, len: i32) -> Result<Vec<u8>> {
         if (0..=MAX_ADDRESS).contains(&len) {
@@ -111,6 +127,8 @@ impl Caller<'_> {
         }
         let gateway =
             self.ask(&Report { actor: self.actor(), notice: Notice::Connect(address, client) })?;
+        // While the gateway dials.
+        let meeting = listen_at(address.ip().to_canonical());
         // The answer is usually quicker than handing the other calls to another thread.
         if poll(
             &mut [PollFd::new(&gateway, PollFlags::IN)],
@@ -125,27 +143,15 @@ impl Caller<'_> {
             None => return Err(Errno::ACCESS),
         }
 
-        let local = SocketAddr::new(address.ip().to_canonical(), address.port());
-        let domain = if local.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-        let listener = net::socket_with(domain, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-        if local.is_ipv6() {
-            sockopt::set_ipv6_freebind(&listener, true)?;
-        }
-        // Its own port, not the destination's, which a server of the run may want for itself.
-        net::bind(&listener, &SocketAddr::new(local.ip(), 0))?;
-        net::listen(&listener, 1)?;
-        sockopt::set_socket_timeout(
-            &listener,
-            sockopt::Timeout::Recv,
-            Some(std::time::Duration::from_secs(1)),
-        )?;
-        let port = SocketAddr::try_from(net::getsockname(&listener)?)?.port();
+        let (listener, port) = meeting?;
         let connected = net::connect(socket, &SocketAddr::new(address.ip(), port));
         if matches!(connected, Ok(()) | Err(Errno::INPROGRESS)) {
             let stream = net::accept_with(&listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?;
             gateway.send(&(), &[stream.as_fd()]).map_err(from_io)?;
         }
-        connected.map(|()| DONE)
+        // Before all this is closed, which the caller need not wait for.
+        _ = self.broker.listener.answer(self.id, connected.map(|()| 0));
+        Ok(Reply::Sent)
     }
 
     fn connect_unix(&self, socket: &OwnedFd, path: &Path) -> Result<Reply> {
