@@ -27,6 +27,7 @@ mod record;
 mod reload;
 mod report;
 mod requests;
+mod review;
 mod runtimes;
 mod secrets;
 mod sockets;

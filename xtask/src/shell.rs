@@ -46,8 +46,12 @@ pub fn is_root() -> Result<bool> {
 pub fn cargo_builds(line: &str, name: &str) -> Result<PathBuf> {
     let mut cargo = command(line);
     // These describe xtask. Build scripts watch them, and would have their crates built again.
-    let is_ours = |name: &String| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
-    std::env::vars().map(|(name, _)| name).filter(is_ours).for_each(|name| _ = cargo.env_remove(name));
+    let is_ours =
+        |name: &String| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    std::env::vars()
+        .map(|(name, _)| name)
+        .filter(is_ours)
+        .for_each(|name| _ = cargo.env_remove(name));
     let messages = cargo.args(["--locked", "--message-format=json-render-diagnostics"]).read()?;
     let messages =
         messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());

@@ -33,7 +33,7 @@ pub struct Options {
 
 /// These depend on the kernel, and every guest runs them.
 const ON_EVERY_KERNEL: &str =
-    "differential:: ebpf:: exec:: files:: home:: modes:: races:: sockets:: walls::";
+    "differential:: ebpf:: exec:: files:: home:: modes:: races:: review:: sockets:: walls::";
 
 /// These depend on the decider, and the host has only the broker. The first kernel runs them under eBPF.
 const UNDER_EVERY_DECIDER: &str = "approvals:: content:: control:: git:: host:: learn:: limits:: log:: network:: \
@@ -112,6 +112,8 @@ impl Guest<'_> {
     ) -> Result<(std::process::Command, tempfile::TempDir)> {
         let files = tempfile::tempdir_in(DIRECTORY)?;
         let (disk, archive) = (files.path().join("disk"), files.path().join("initramfs.cpio"));
+        let [image, module] = kernel(self.series)?;
+        fs::copy(module, overlay.join("overlay.ko"))?;
         fs::write(overlay.join("job"), self.job(options))?;
         // Emulated, since nested virtualisation is rarely dependable. One CPU, since with more QEMU can
         // run stale code while the kernel patches a hook, and the guest then panics.
@@ -131,7 +133,7 @@ impl Guest<'_> {
         qemu.args(["-device", "nvme,drive=disk,serial=0", "-drive"])
             .arg(format!("id=disk,if=none,format=raw,cache=unsafe,file={}", disk.display()))
             .arg("-kernel")
-            .arg(kernel(self.series)?)
+            .arg(image)
             .args([
                 "-append",
                 &format!("console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off {start}"),
@@ -155,11 +157,12 @@ impl Guest<'_> {
     }
 }
 
-/// The newest of Debian's cloud kernels in `series`, downloaded once.
-fn kernel(series: &str) -> Result<PathBuf> {
-    let image = Path::new(DIRECTORY).join(format!("vmlinuz-{series}"));
-    if image.exists() {
-        return Ok(image);
+/// The newest of Debian's cloud kernels in `series`, and its overlayfs module, downloaded once.
+fn kernel(series: &str) -> Result<[PathBuf; 2]> {
+    let [image, module] =
+        ["vmlinuz", "overlayfs"].map(|it| Path::new(DIRECTORY).join(format!("{it}-{series}")));
+    if image.exists() && module.exists() {
+        return Ok([image, module]);
     }
     let pattern = format!("^linux-image-{}\\.[0-9].*-cloud-amd64$", series.replace('.', "\\."));
     let found = command("apt-cache search --names-only").arg(pattern).read()?;
@@ -170,15 +173,14 @@ fn kernel(series: &str) -> Result<PathBuf> {
     };
     let package = found.lines().filter_map(|line| line.split(' ').next()).max_by_key(numbers);
     let package = package.with_context(|| {
-        format!(
-            "apt knows no Linux {series} cloud kernel; Debian 12 has both series, or put one at {}",
-            image.display()
-        )
+        format!("apt knows no Linux {series} cloud kernel; Debian 12 has both series")
     })?;
 
     let scratch = tempfile::tempdir_in(DIRECTORY)?;
-    let unpack = "apt-get -q download \"$0\" && dpkg-deb --fsys-tarfile ./*.deb | tar x ./boot && mv boot/vmlinuz-* vmlinuz";
+    let unpack = "apt-get -q download \"$0\" && dpkg-deb --fsys-tarfile ./*.deb | tar x --wildcards ./boot '*/overlay.ko*' \
+        && mv boot/vmlinuz-* vmlinuz && xz -dcf $(find . -name 'overlay.ko*') >overlayfs";
     command("sh -c").args([unpack, package]).current_dir(&scratch).run()?;
     fs::rename(scratch.path().join("vmlinuz"), &image)?;
-    Ok(image)
+    fs::rename(scratch.path().join("overlayfs"), &module)?;
+    Ok([image, module])
 }

@@ -20,6 +20,9 @@ pub struct Offsets {
     pub file_flags: u32,
     pub inode_mode: u32,
     pub mount_flags: u32,
+    /// Of the `vfsmount` within a `mount`.
+    pub mount_inner: u32,
+    pub mount_namespace: u32,
     pub dentry_parent: u32,
     pub dentry_hashed: u32,
     pub binprm_filename: u32,

@@ -83,6 +83,16 @@ impl File {
         field::<u32>(field(self.path(), 0), offset!(mount_flags)) & File::MNT_INTERNAL != 0
     }
 
+    /// Whether overlayfs has opened it in one of its layers, for a file that was judged by its own path.
+    #[inline(always)]
+    pub fn is_in_a_layer(self) -> bool {
+        const MNT_NS_INTERNAL: i64 = -22;
+        // SAFETY: the helper checks the address. Its results are plain numbers to the verifier.
+        let read = |address: u64| unsafe { bpf_probe_read_kernel(address as *const u64) };
+        let mount = read(self.path()).map(|inner| inner.wrapping_sub(offset!(mount_inner)));
+        mount.and_then(|it| read(it.wrapping_add(offset!(mount_namespace)))) == Ok(MNT_NS_INTERNAL as u64)
+    }
+
     /// The kernel's `d_unlinked`.
     #[inline(always)]
     pub fn is_unlinked(self) -> bool {

@@ -10,6 +10,7 @@ use crate::control::Targets;
 use crate::daemon::Daemon;
 use crate::learn::Learn;
 use crate::log::Log;
+use crate::review::{Chosen, Fate};
 use crate::select::Runs;
 
 const EXAMPLES: &str = "\
@@ -66,6 +67,12 @@ pub struct Options {
     /// What judges reads
     #[arg(long, global = true, value_enum, default_value = "auto")]
     pub decider: Decider,
+    /// Hold the changes to the workspace until `apply` or `discard`
+    #[arg(long, global = true)]
+    pub review: bool,
+    /// Hold them, and apply them if the command exits with 0, or else discard them
+    #[arg(long, global = true)]
+    pub apply_on_success: bool,
     /// Print no summary when the run ends
     #[arg(short, long, global = true)]
     pub quiet: bool,
@@ -172,6 +179,26 @@ pub enum Command {
     },
     /// Refuse an operation
     Reject { id: String },
+    /// Show the changes that a run with --review has left
+    Diff {
+        #[command(flatten)]
+        chosen: Chosen,
+        /// List the paths, and not their content
+        #[arg(long)]
+        names: bool,
+    },
+    /// Make those changes in the workspace
+    Apply {
+        #[command(flatten)]
+        chosen: Chosen,
+        /// Overwrite what you have changed since the run began
+        #[arg(long)]
+        force: bool,
+    },
+    /// Drop those changes
+    Discard(Chosen),
+    #[command(hide = true)]
+    Conclude { run: String, fate: Fate },
     /// Serve this host's runs; takes root, and is started by systemd
     Daemon(Daemon),
     /// Have systemd keep an agent running

@@ -14,6 +14,7 @@ mod output;
 mod project;
 mod replay;
 mod report;
+mod review;
 mod run;
 mod select;
 mod service;
@@ -68,6 +69,10 @@ fn dispatch(Arguments { options, command, words }: Arguments) -> anyhow::Result<
         Command::Approve { id, run: true, .. } => control::answer(&options, &id, Answer::Run),
         Command::Approve { id, .. } => control::answer(&options, &id, Answer::Once),
         Command::Reject { id } => control::answer(&options, &id, Answer::No),
+        Command::Diff { chosen, names } => review::diff(&options, chosen, names),
+        Command::Apply { chosen, force } => review::apply(&options, chosen, force),
+        Command::Discard(chosen) => review::discard(&options, chosen),
+        Command::Conclude { run, fate } => review::conclude(&options, run, fate),
         Command::Daemon(settings) => daemon::daemon(settings),
         Command::Service(task) => service::perform(&options, task),
         Command::Completions { shell } => manual::completions(shell),

@@ -15,6 +15,11 @@ impl Output {
         writeln!(self.0, "{}", printable(text.as_ref().trim_end()))
     }
 
+    /// A line of someone's file, which keeps its tabs and the spaces at its end.
+    pub fn source_line(&mut self, text: &str) -> io::Result<()> {
+        writeln!(self.0, "{}", text.split('\t').map(printable).collect::<Vec<_>>().join("\t"))
+    }
+
     pub fn json(&mut self, value: &impl serde::Serialize) -> io::Result<()> {
         // JSON leaves some characters bare that a terminal would obey.
         for piece in serde_json::to_string(value)?.split_inclusive(is_unsafe) {

@@ -3,12 +3,13 @@
 use std::ffi::OsString;
 use std::sync::Arc;
 
-use agent_run_runner::{Denial, Ending, Outcome, Recipe, Request};
+use agent_run_runner::{Denial, Ending, FAILED, Outcome, Recipe, Request};
 use anyhow::Result;
 use nix::sys::signal::{SIGTERM, SigSet, raise};
 
 use crate::args::Options;
 use crate::output::{count, explanation, tell};
+use crate::review::{self, Fate};
 use crate::setting::recipe;
 
 const MAX_LISTED: usize = 10;
@@ -27,7 +28,13 @@ pub fn run(options: &Options, command: Vec<OsString>) -> Result<i32> {
         // No command can end us by this signal, which we pass on. The unit is told not to restart after it.
         _ = SigSet::from(SIGTERM).thread_unblock().and_then(|()| raise(SIGTERM));
     }
-    Ok(outcome.ending.status())
+    let fate = match outcome.ending.status() {
+        0 if options.apply_on_success => Fate::Apply,
+        _ if options.apply_on_success => Fate::Discard,
+        _ if options.review => Fate::Keep,
+        status => return Ok(status),
+    };
+    Ok(if review::conclude_apart(&outcome.id, fate)? { outcome.ending.status() } else { FAILED })
 }
 
 pub fn confine(options: &Options, recipe: Recipe, command: Vec<OsString>) -> Result<Outcome> {
@@ -37,7 +44,10 @@ pub fn confine(options: &Options, recipe: Recipe, command: Vec<OsString>) -> Res
     if policy.audits() && !recipe.selection.learning {
         tell(&[AUDIT.into()]);
     }
+    let review = options.review || options.apply_on_success;
+    review.then(|| review::warn_of_the_rest(&policy));
     let outcome = agent_run_runner::run(&Request {
+        review,
         policy: Arc::new(policy),
         name: options.name.clone(),
         decider: options.decider.into(),

@@ -73,6 +73,7 @@ fn trial(kind: Kind, context: &Context) -> Result<()> {
     let (policy, mut offer) = (Arc::new(policy), Offer::find()?);
     let (mut backing, _) = Backing::prepare(kind, &policy, offer.as_ref())?;
     let plan = Plan {
+        review: None,
         policy: &policy,
         command: &command,
         user: None,

@@ -31,16 +31,18 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use agent_run_daemon::ControlSocket;
+use agent_run_daemon::kernel::Reports;
 use agent_run_gateway::{Gateway, Secrets};
 use agent_run_policy::limits::Bounded;
 use agent_run_policy::{Layers, Policy};
 use agent_run_recorder::{End, PolicyText, Redactor, Start, text};
+use agent_run_review::Review;
 use agent_run_sandbox::{Built, Channel, Command, Plan};
 use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 use rustix::process::{Resource, Rlimit};
 
-pub use agent_run_sandbox::User;
+pub use agent_run_sandbox::{User, override_own_permissions};
 pub use control::user_name;
 pub use decider::{Choice, Kind};
 pub use doctor::{Finding, examine};
@@ -67,6 +69,8 @@ pub struct Request {
     pub command: Vec<OsString>,
     pub name: Option<String>,
     pub decider: Choice,
+    /// Whether changes to the workspace wait for a person.
+    pub review: bool,
 }
 
 pub struct Outcome {
@@ -102,14 +106,31 @@ fn find_daemon(policy: &Policy) -> Result<Option<Offer>> {
 
 /// An error that is [`NoEbpf`] comes before the command has started.
 fn attempt(request: &Request, kind: Kind, offer: Option<Offer>) -> Result<Outcome> {
+    let (backing, kernel) = Backing::prepare(kind, &request.policy, offer.as_ref())?;
+    let agent_run_policy::Context { state_dir, workspace, .. } = &request.policy.context;
+    let begin = || Review::begin(state_dir, &backing.id, request.name.as_deref(), workspace);
+    let review = request.review.then(begin).transpose()?;
+    let outcome = launch(request, backing, kernel, offer, review.as_ref());
+    let is_empty = |it: &Review| outcome.is_err() && it.changes().is_ok_and(|it| it.is_empty());
+    _ = review.filter(is_empty).map(Review::remove);
+    outcome
+}
+
+fn launch(
+    request: &Request,
+    mut backing: Backing,
+    kernel: Option<Reports>,
+    offer: Option<Offer>,
+    review: Option<&Review>,
+) -> Result<Outcome> {
     let Request { policy, command, recipe, .. } = request;
-    let (mut backing, kernel) = Backing::prepare(kind, policy, offer.as_ref())?;
     let (terminal, datagrams) = (Terminal::find(), agent_run_gateway::datagram_addresses(policy));
     let plan = Plan {
         policy,
         command,
         user: recipe.user.as_ref(),
-        uses_ebpf: kind == Kind::Ebpf,
+        uses_ebpf: backing.kind == Kind::Ebpf,
+        review: review.map(Review::layers),
         terminal: terminal.as_ref().map_or([false; 3], |it| it.streams),
         foreground: terminal.as_ref().is_some_and(Terminal::is_interactive),
         datagrams: &datagrams,
@@ -155,6 +176,7 @@ fn attempt(request: &Request, kind: Kind, offer: Option<Offer>) -> Result<Outcom
         places: tokio::sync::Semaphore::new(MAX_CONNECTIONS),
         listeners: Listeners::new(sandbox.pid),
         redactor,
+        review: review.map(Review::watcher).transpose()?.map(Into::into),
         pen: scribe.pen.clone(),
         alarm,
     });
@@ -204,6 +226,7 @@ fn describe(
         ("gateway", true),
         ("cgroup", backing.cage.cgroup.is_some()),
         ("daemon", backing.has_daemon),
+        ("review", request.review),
     ];
     let start = Start {
         id: backing.id.clone(),

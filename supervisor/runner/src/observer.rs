@@ -59,6 +59,7 @@ pub struct Observer {
     pub places: Semaphore,
     pub listeners: Listeners,
     pub redactor: Redactor,
+    pub review: Option<Mutex<agent_run_review::Watcher>>,
     pub pen: Pen,
     pub alarm: Arc<RaiseAlarm>,
 }
@@ -133,6 +134,13 @@ impl Observer {
                 self.record(&actor, action.into(), &target, judgement, detail, waiting)
             }
             Notice::Used { change, path, from, judgement } => {
+                if let Some((review, change)) = self.review.as_ref().zip(change) {
+                    let moved = from.as_ref().filter(|_| change.takes_two_names());
+                    moved
+                        .into_iter()
+                        .chain([&path])
+                        .for_each(|it| lock(review).changed(it.as_ref()));
+                }
                 let from = from.map(|from| text(&self.redact_name(from.as_encoded_bytes())));
                 let detail = Detail { change, from, ..Detail::default() };
                 let action = if change.is_some() { Action::Write } else { Action::Read };

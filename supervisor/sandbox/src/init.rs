@@ -41,6 +41,10 @@ fn confine_and_serve(plan: &Plan, lines: &Lines) -> Result<std::convert::Infalli
         bail!(GIVEN_UP)
     };
 
+    root::detach_from_host()
+        .map_err(|error| identity::apparmor_remedy().map_or(error, anyhow::Error::msg))?;
+    let cover = |layers| root::overlay(&plan.policy.context.workspace, layers);
+    let overlay = plan.review.as_ref().map(cover).transpose()?;
     identity::assume(plan.user).context("cannot become the run's user")?;
     // After the change of user, which clears it. If the supervisor has died already, the wait for
     // `Start` finds its channel closed.
@@ -73,7 +77,8 @@ fn confine_and_serve(plan: &Plan, lines: &Lines) -> Result<std::convert::Infalli
     let most = rustix::process::getrlimit(Resource::Nofile).maximum;
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
     let reaper = Reaper::new(started.pid, terminal);
-    let broker = Broker::new(plan, listener, lines, &reaper).context("cannot start the broker")?;
+    let broker =
+        Broker::new(plan, listener, overlay, lines, &reaper).context("cannot start the broker")?;
 
     // The command's exec is its first trapped call, so it waits until the broker serves.
     ensure!(matches!(lines.control.receive()?, Some((Command::Start, _))), GIVEN_UP);

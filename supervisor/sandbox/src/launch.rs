@@ -30,6 +30,8 @@ pub struct Plan<'a> {
     pub user: Option<&'a User>,
     /// Whether the eBPF programs judge reads. The broker judges changes to files in any case.
     pub uses_ebpf: bool,
+    /// The upper and work directories of an overlay on the workspace, if it is to have one.
+    pub review: Option<[std::path::PathBuf; 2]>,
     /// Which of standard input, output and error the run's own terminal replaces.
     pub terminal: [bool; 3],
     /// Whether the command starts as that terminal's foreground job.

@@ -24,7 +24,7 @@ pub use channel::Channel;
 pub use launch::{Built, Plan, Remote, Sandbox, launch};
 pub use message::{Actor, Command, Executables, Notice, Report, Status};
 pub use reaper::FORWARDED;
-pub use walls::identity::User;
+pub use walls::identity::{User, override_own_permissions};
 pub use walls::landlock::{confines_unix_sockets, landlock_abi};
 
 use agent_run_policy::lock;

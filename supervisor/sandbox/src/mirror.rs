@@ -29,7 +29,7 @@ use crate::{Channel, Plan, broker, sys};
 /// From the broker, which has judged it. Modes are final. The answer is 0 or an errno.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// The run's root is built.
+    /// The run's root is built. With this comes the overlay on the workspace, if there is one.
     Begin,
     Create {
         path: OsString,
@@ -64,7 +64,8 @@ pub fn start(plan: &Plan, init: Pid, requests: Channel<i32, Request>) -> io::Res
             identity::assume(plan.user)?;
             rustix::process::setsid()?;
             rustix::process::umask(Mode::empty());
-            Keeper { view: &plan.policy.view, host: &host, run: &run }.serve(&requests)
+            Keeper { view: &plan.policy.view, host: &host, run: &run }
+                .serve(&plan.policy.context.workspace, &requests)
         };
         i32::from(serve().is_err())
     })?;
@@ -79,8 +80,11 @@ struct Keeper<'a> {
 }
 
 impl Keeper<'_> {
-    fn serve(&self, requests: &Channel<i32, Request>) -> anyhow::Result<()> {
-        let Some((Request::Begin, _)) = requests.receive()? else { return Ok(()) };
+    fn serve(&self, workspace: &Path, requests: &Channel<i32, Request>) -> anyhow::Result<()> {
+        let Some((Request::Begin, mut overlay)) = requests.receive()? else { return Ok(()) };
+        if let Some(overlay) = overlay.pop() {
+            attach(overlay, open_beneath(CWD, workspace)?, "")?;
+        }
         let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)?;
         let events = AddWatchFlags::IN_CREATE
             | AddWatchFlags::IN_DELETE

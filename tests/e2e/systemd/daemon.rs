@@ -41,7 +41,7 @@ fn users_see_and_control_their_own_runs_and_the_groups_everyones() {
     let (question, id) = (question.as_str().unwrap(), id.as_str().unwrap());
 
     assert!(!names(&bob).contains(&"alices".into()) && states(&bob).is_empty());
-    assert!(!bob.cli(&["log", "--all"]).ok().contains("probe"));
+    assert!(!bob.cli(&["log", "--all"]).ok().contains(id));
     for words in [
         &["log", id][..],
         &["log", "export", id],

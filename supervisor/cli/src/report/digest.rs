@@ -201,6 +201,9 @@ impl Digest {
                 format!("What was read with leave is not recorded for {runs}: it may be anything that the policy allowed. record.level = \"all\" records it.")
             })),
             ("Changes", which(&|run| run.start.level.is_none()).map(|runs| format!("An earlier agent-run recorded {runs}, and left out changes to files."))),
+            ("Review", which(&|run| run.start.enforcers.iter().any(|it| it == "review")).map(|runs| {
+                format!("The changes of {runs} to the workspace were held for review. Whether they were applied is not recorded.")
+            })),
             ("Unopened connections", (!unopened.is_empty()).then(|| {
                 format!("TLS was not opened, and requests were not recorded, for {}. Only the sizes are known.", unopened.join(", "))
             })),

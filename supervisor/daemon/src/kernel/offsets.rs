@@ -18,6 +18,8 @@ pub fn read(raw: &[u8]) -> Result<Offsets> {
         file_flags: of("file.f_flags")?,
         inode_mode: of("inode.i_mode")?,
         mount_flags: of("vfsmount.mnt_flags")?,
+        mount_inner: of("mount.mnt")?,
+        mount_namespace: of("mount.mnt_ns")?,
         dentry_parent: of("dentry.d_parent")?,
         dentry_hashed: of("dentry.d_hash.pprev")?,
         binprm_filename: of("linux_binprm.filename")?,

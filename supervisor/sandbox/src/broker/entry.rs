@@ -167,13 +167,7 @@ impl Caller<'_> {
             _ => {}
         }
         match (self.is_mirrored(&from), self.is_mirrored(&to)) {
-            (false, false) => rustix::fs::renameat_with(
-                &from.directory,
-                &from.name,
-                &to.directory,
-                &to.name,
-                flags,
-            ),
+            (false, false) => self.move_entry(&from, &to, flags),
             (true, true) => self.broker.ask_keeper(
                 &Request::Rename {
                     from: from.path.clone().into(),

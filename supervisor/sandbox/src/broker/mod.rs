@@ -15,6 +15,7 @@ mod git;
 mod lookup;
 mod metadata;
 mod open;
+mod overlay;
 mod pool;
 mod question;
 mod report;
@@ -25,7 +26,7 @@ use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, RwLock};
 
 use agent_run_policy::Policy;
@@ -59,6 +60,8 @@ pub struct Broker<'a> {
     /// Whether the kernel itself keeps the agent from the host's Unix sockets.
     unix_is_walled: bool,
     uses_ebpf: bool,
+    /// The workspace, if an overlay covers it.
+    overlaid: Option<&'a Path>,
     /// Held alone by whatever gives an existing file a new name, since that must know what it moves,
     /// and shared by every other change.
     names: RwLock<()>,
@@ -95,6 +98,7 @@ impl<'a> Broker<'a> {
     pub fn new(
         plan: &Plan<'a>,
         listener: OwnedFd,
+        overlay: Option<OwnedFd>,
         lines: &'a Lines,
         reaper: &'a Reaper,
     ) -> Result<Broker<'a>> {
@@ -115,6 +119,7 @@ impl<'a> Broker<'a> {
             own_fds: directory("/proc/self/fd")?,
             unix_is_walled: plan.uses_ebpf || landlock::confines_unix_sockets(),
             uses_ebpf: plan.uses_ebpf,
+            overlaid: overlay.as_ref().map(|_| &*plan.policy.context.workspace),
             names: RwLock::default(),
             keeper_turn: Mutex::default(),
             bound: Mutex::default(),
@@ -127,7 +132,7 @@ impl<'a> Broker<'a> {
         _ = broker.listener.prefer_same_cpu();
         wait::prepare()?;
         if lines.keeper.is_some() {
-            broker.ask_keeper(&Request::Begin, None)?;
+            broker.ask_keeper(&Request::Begin, overlay.as_ref())?;
         }
         Ok(broker)
     }

@@ -73,9 +73,24 @@ pub fn map_ids(pid: Pid) -> io::Result<()> {
         }
         return Ok(());
     }
-    write("setgroups", "deny")?;
-    write("uid_map", &format!("{0} {0} 1", Uid::effective()))?;
-    write("gid_map", &format!("{0} {0} 1", Gid::effective()))
+    map_only(&pid.to_string(), Uid::effective(), Gid::effective())
+}
+
+fn map_only(process: &str, uid: Uid, gid: Gid) -> io::Result<()> {
+    fs::write(format!("/proc/{process}/setgroups"), "deny")?;
+    fs::write(format!("/proc/{process}/uid_map"), format!("{uid} {uid} 1"))?;
+    fs::write(format!("/proc/{process}/gid_map"), format!("{gid} {gid} 1"))
+}
+
+/// Lets this process use the user's own files whatever modes an agent has given them. It has one thread.
+pub fn override_own_permissions() -> Result<()> {
+    let (uid, gid) = (Uid::effective(), Gid::effective());
+    if !uid.is_root() {
+        nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWUSER)
+            .context("cannot make a user namespace")?;
+        map_only("self", uid, gid)?;
+    }
+    Ok(())
 }
 
 /// Becomes the run's user, with the capabilities that build walls and none that open files.

@@ -5,7 +5,7 @@ use std::fs::{self, DirBuilder, File};
 use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use agent_run_policy::view::{Ground, Node, View};
 use anyhow::{Context, Result};
@@ -26,13 +26,40 @@ const READ_ONLY: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_RDONLY;
 /// User 0 can write to these with no capability.
 const KERNEL_SETTINGS: [&str; 5] = ["sys", "sysrq-trigger", "irq", "bus", "fs"];
 
+pub fn detach_from_host() -> Result<()> {
+    let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
+    rustix::mount::mount_change("/", private)
+        .context("cannot detach the run's mounts from the host's")
+}
+
+/// Covers the workspace in our copy of the host's mounts, so that every grant in or above it gets
+/// the overlay. Returns another mount of it, for the keeper.
+pub fn overlay(workspace: &Path, [upper, work]: &[PathBuf; 2]) -> Result<OwnedFd> {
+    let context = rustix::mount::fsopen("overlay", FsOpenFlags::FSOPEN_CLOEXEC)
+        .context("--review needs overlayfs; as root, run `modprobe overlay`")?;
+    // By descriptor, since a path could hold the characters that separate the options.
+    let lower = open_beneath(CWD, workspace)?;
+    let (upper, work) = (OwnedFd::from(File::open(upper)?), OwnedFd::from(File::open(work)?));
+    for (key, layer) in [("lowerdir", &lower), ("upperdir", &upper), ("workdir", &work)] {
+        rustix::mount::fsconfig_set_string(&context, key, through_proc(layer))?;
+    }
+    rustix::mount::fsconfig_set_flag(&context, "userxattr")?;
+    rustix::mount::fsconfig_create(&context).context(
+        "cannot lay an overlay on the workspace; nothing may be mounted inside it, and XDG_STATE_HOME \
+         must be on a local file system that is no overlay itself",
+    )?;
+    attach(
+        rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, NO_DEVICES)?,
+        &lower,
+        "",
+    )?;
+    Ok(host_tree(workspace, true)?)
+}
+
 /// Builds the root and moves into it.
 pub fn build(view: &View, stores: Vec<OwnedFd>) -> Result<()> {
     let stores =
         stores.iter().map(|store| fs::read(through_proc(store))).collect::<std::io::Result<_>>()?;
-    let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
-    rustix::mount::mount_change("/", private)
-        .context("cannot detach the run's mounts from the host's")?;
     let scaffold = file_system("tmpfs", &[("mode", "755")], NO_DEVICES)
         .context("cannot make the run's root")?;
     // Taken first, as a later copy would include the scaffold.
