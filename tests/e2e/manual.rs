@@ -8,6 +8,7 @@ fn each_example_policy_meets_its_own_expectations() {
         include_str!("../../README.md"),
         include_str!("../../docs/policy.md"),
         include_str!("../../docs/network.md"),
+        include_str!("../../docs/agents.md"),
     ] {
         let lab = Lab::new();
         lab.write(

@@ -42,10 +42,8 @@ fn a_mistake_is_shown_in_place_with_a_suggestion_and_nothing_starts() {
 #[test]
 fn a_feature_that_is_not_built_is_refused() {
     let lab = Lab::new();
-    for text in ["limits.tokens = 1", "[tools]", "[[after]]"] {
-        lab.policy(text);
-        lab.sh("true").exits(125).says(&["policy.toml:2", "not supported"]);
-    }
+    lab.policy("[[after]]");
+    lab.sh("true").exits(125).says(&["policy.toml:2", "not supported"]);
 }
 
 #[test]

@@ -21,7 +21,7 @@ pub struct Options {
     /// How often each workload runs; start-up runs 20 times as often
     #[arg(long, default_value_t = 9)]
     rounds: usize,
-    /// Only the workloads whose name holds this; `network` times the gateway instead
+    /// Only the workloads whose name holds this; `network` times the gateway instead, and `tools` an MCP call
     #[arg(default_value = "")]
     only: String,
 }
@@ -57,6 +57,9 @@ pub fn run(options: &Options) -> Result<()> {
 
     if options.only == "network" {
         return crate::bench_network::run(&bench, options.rounds);
+    }
+    if options.only == "tools" {
+        return crate::bench_tools::run(&bench, options.rounds);
     }
     let start = bench.medians(&["/bin/true"], options.rounds * 20)?;
     println!(

@@ -4,6 +4,7 @@
 
 mod bench;
 mod bench_network;
+mod bench_tools;
 mod bundle;
 mod ebpf;
 mod initramfs;

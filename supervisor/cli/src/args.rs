@@ -105,6 +105,12 @@ pub enum Command {
         #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
         words: Vec<OsString>,
     },
+    /// Run an MCP server under the policy, and judge each call of its tools
+    Mcp {
+        /// The server to confine, and its arguments
+        #[arg(required = true, trailing_var_arg = true, value_name = "SERVER")]
+        words: Vec<OsString>,
+    },
     /// Write a first agent-run.toml for this project
     Init,
     /// Accept this project's agent-run.toml as it is now
@@ -200,6 +206,16 @@ pub enum Why {
     },
     /// Making an HTTP request
     Request { method: OsString, url: OsString },
+    /// Calling models
+    Model {
+        #[arg(required = true)]
+        names: Vec<OsString>,
+    },
+    /// Calling a tool, with arguments such as amount=900 or one JSON object
+    Tool {
+        #[arg(required = true, value_name = "TOOL")]
+        words: Vec<OsString>,
+    },
     /// Connecting to HOST:PORT, udp:HOST:PORT or unix:PATH
     Connect {
         #[arg(required = true)]

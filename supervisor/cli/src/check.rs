@@ -90,7 +90,8 @@ fn enforcer(rule: &Rule, policy: &Policy, decider: Kind) -> Option<&'static str>
         Key::Private | Key::Cache => "mounts",
         Key::NetAllow | Key::NetDeny if rule.text.contains("unix:") => "broker",
         Key::NetAllow | Key::NetAsk | Key::NetDeny => "network namespace, gateway",
-        Key::ContentDeny | Key::ContentHosts => "gateway",
+        Key::ContentDeny | Key::ContentHosts | Key::ModelAllow | Key::ToolHosts => "gateway",
+        Key::ToolAllow | Key::ToolAsk | Key::ToolDeny => "gateway, agent-run mcp",
         Key::EnvPass => "launcher",
         Key::ExpectAllow | Key::ExpectAsk | Key::ExpectDeny => return None,
     })

@@ -78,16 +78,21 @@ pub fn clock(seconds: i64) -> String {
 pub fn ps(options: &Options) -> Result<i32> {
     let (live, mut output) = (survey(&mut Source::open(options)?)?, Output::new());
     if !options.json {
-        output.table(&Vec::from_iter(
-            [COLUMNS.map(String::from)].into_iter().chain(live.iter().map(row)),
-        ))?;
+        let mut rows =
+            Vec::from_iter([COLUMNS.map(String::from)].into_iter().chain(live.iter().map(row)));
+        for ([.., command], (_, status)) in rows[1..].iter_mut().zip(&live) {
+            if !status.consumption.is_nothing() {
+                command.insert_str(0, &format!("[{}] ", status.consumption));
+            }
+        }
+        output.table(&rows)?;
         return output.finish(true);
     }
     for (Run { start, .. }, status) in live {
         output.json(&json!({
             "id": start.id, "name": start.name, "uid": start.uid, "started": start.started, "command": start.command,
             "workspace": start.workspace, "decider": start.decider, "state": status.condition, "usage": status.usage,
-            "questions": status.questions.len(),
+            "consumption": status.consumption, "questions": status.questions.len(),
         }))?;
     }
     output.finish(true)

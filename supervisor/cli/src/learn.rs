@@ -59,7 +59,7 @@ pub fn learn(options: &Options, learn: Learn) -> Result<i32> {
             tell(&[LEARNING.into()]);
             let mut open = base.clone();
             open.selection.learning = true;
-            let outcome = confine(options, open, learn.words)?;
+            let outcome = confine(options, open, learn.words, false)?;
             (Some(outcome.id), outcome.ending.status())
         }
     };

@@ -47,7 +47,8 @@ fn dispatch(Arguments { options, command, words }: Arguments) -> anyhow::Result<
         env_logger::init_from_env("AGENT_RUN_LOG");
     }
     match command.unwrap_or(Command::Run { words }) {
-        Command::Run { words } => run::run(&options, words),
+        Command::Run { words } => run::run(&options, words, false),
+        Command::Mcp { words } => run::run(&options, words, true),
         Command::Init => project::init(&options),
         Command::Trust => project::trust(&options),
         Command::Check { target, all } => check::check(&options, target, all),

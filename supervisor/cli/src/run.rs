@@ -18,8 +18,8 @@ const AUDIT: &str = "agent-run: audit mode: what the rules would deny is let thr
     remain: paths that nothing grants stay hidden, read-only grants stay read-only, and credentials, the record, \
     the host's policy and the host's sockets and private networks stay out of reach.";
 
-pub fn run(options: &Options, command: Vec<OsString>) -> Result<i32> {
-    let outcome = confine(options, recipe(options)?, command)?;
+pub fn run(options: &Options, command: Vec<OsString>, mcp: bool) -> Result<i32> {
+    let outcome = confine(options, recipe(options)?, command, mcp)?;
     if !options.quiet {
         tell(&summary(&outcome));
     }
@@ -30,7 +30,12 @@ pub fn run(options: &Options, command: Vec<OsString>) -> Result<i32> {
     Ok(outcome.ending.status())
 }
 
-pub fn confine(options: &Options, recipe: Recipe, command: Vec<OsString>) -> Result<Outcome> {
+pub fn confine(
+    options: &Options,
+    recipe: Recipe,
+    command: Vec<OsString>,
+    mcp: bool,
+) -> Result<Outcome> {
     // Before the policy is compiled, which hides this directory if it is there.
     agent_run_recorder::Record::prepare(&recipe.context.state_dir)?;
     let (policy, layers) = recipe.trusted_policy()?;
@@ -44,6 +49,7 @@ pub fn confine(options: &Options, recipe: Recipe, command: Vec<OsString>) -> Res
         recipe,
         layers,
         command,
+        mcp,
     })?;
     let why = match &outcome.ending {
         Ending::Exited(_) => return Ok(outcome),
@@ -59,6 +65,9 @@ pub fn confine(options: &Options, recipe: Recipe, command: Vec<OsString>) -> Res
 
 fn summary(Outcome { id, summary, .. }: &Outcome) -> Vec<String> {
     let mut lines = Vec::new();
+    if !summary.consumption.is_nothing() {
+        lines.push(format!("agent-run: {}", summary.consumption));
+    }
     if summary.denied > 0 {
         lines.push(format!(
             "agent-run: {}; `agent-run log {id}` shows the whole run",

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use agent_run_policy::{Action, Question};
+use agent_run_policy::{Action, Question, tool_words};
 use agent_run_recorder::text;
 use anyhow::Result;
 use serde_json::json;
@@ -19,6 +19,14 @@ pub fn why(options: &Options, question: Why, program: Option<PathBuf>) -> Result
         Why::Write { paths } => (Action::Write, each(paths)),
         Why::Connect { destinations } => (Action::Connect, each(destinations)),
         Why::Request { method, url } => (Action::Request, vec![vec![method, url]]),
+        Why::Model { names } => (Action::Model, each(names)),
+        Why::Tool { words } => match &words[..] {
+            [line] => (
+                Action::Tool,
+                vec![tool_words(&line.to_string_lossy()).into_iter().map(Into::into).collect()],
+            ),
+            _ => (Action::Tool, vec![words]),
+        },
         Why::Exec { words } => (Action::Exec, vec![split_if_quoted(words)]),
     };
     let (policy, _) = recipe(options)?.trusted_policy()?;

@@ -145,6 +145,8 @@ pub enum Message {
 pub struct Obeyed {
     pub condition: Condition,
     pub usage: Usage,
+    #[serde(default)]
+    pub consumption: agent_run_recorder::Consumption,
     pub questions: Vec<Question>,
     /// What the person who gave the order should know.
     pub note: Option<String>,

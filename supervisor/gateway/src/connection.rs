@@ -8,6 +8,7 @@ use std::time::Duration;
 use agent_run_policy::Judgement;
 use agent_run_policy::net::{Client, Destination, Host};
 use agent_run_policy::quota::Resource;
+use agent_run_policy::tools::Mcp;
 use agent_run_recorder::{Action, Detail};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -102,9 +103,13 @@ impl Connection {
     ) -> Arc<Connection> {
         let client = gateway.policy.client(&passage.executables);
         let policy = &gateway.policy;
+        let mcp = policy.tools.mcp_at(&destination);
         let watched = gateway.meters.count(Resource::Requests)
+            || mcp.is_some()
             || policy.content.as_ref().is_some_and(|it| it.apply_to(&destination));
         let opening = if policy.net.judges_requests(&destination, &client)
+            || policy.meters(&destination)
+            || mcp == Some(Mcp::Named)
             || (watched && [80, 443].contains(&destination.port))
         {
             Opening::Always
@@ -305,6 +310,8 @@ impl Connection {
         let is_free = |name| {
             let site = Destination { host: Host::Name(name), port: self.destination.port };
             !policy.net.restricts(&site, &self.client)
+                && !policy.meters(&site)
+                && policy.tools.mcp_at(&site).is_none()
                 && !policy.content.as_ref().is_some_and(|it| it.apply_to(&site))
         };
         let by_address =

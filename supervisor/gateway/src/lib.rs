@@ -13,30 +13,38 @@ mod datagram;
 mod dial;
 mod dns;
 mod http;
+mod ledger;
+mod mcp;
 mod meter;
+mod model;
 mod passage;
 mod proxy;
+mod referee;
 mod relay;
 mod secrets;
 mod shared;
 mod sieve;
 mod sniff;
+mod sse;
 mod stand_in;
 mod tls;
 
+use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 
 use agent_run_policy::net::{Destination, Host};
 use agent_run_policy::{Judgement, Policy, lock};
-use agent_run_recorder::{Action, Detail};
+use agent_run_recorder::{Action, Consumption, Detail};
 use anyhow::{Context, Result};
 use tokio::sync::watch;
 
 pub use authority::Stores;
 pub use connection::Connection;
 pub use datagram::datagram_addresses;
+pub use mcp::{McpCall, McpMessage, McpServer};
+pub use referee::Referee;
 pub use relay::relay;
 pub use secrets::Secrets;
 
@@ -44,6 +52,10 @@ use authority::Authority;
 use meter::Meters;
 use proxy::Proxy;
 use stand_in::StandIns;
+
+/// The most that is held of one message to or from a model or an MCP server.
+pub const MAX_MESSAGE: usize = 32 << 20;
+pub const TOO_LONG: &str = "it is longer than 32 MiB";
 
 /// Hears what is decided on one connection.
 pub trait Witness: Send + Sync {
@@ -57,6 +69,16 @@ pub trait Witness: Send + Sync {
         target: &'a str,
         judgement: Judgement,
     ) -> Pin<Box<dyn Future<Output = bool> + Send + 'a>>;
+
+    /// Every call of a `tool` that is let through comes here in place of `saw`, and none of its
+    /// bytes go on until this is done.
+    fn release_tool<'a>(
+        &'a self,
+        tool: &'a str,
+        target: &'a str,
+        judgement: Judgement,
+        detail: Detail,
+    ) -> Pin<Box<dyn Future<Output = ()> + Send + 'a>>;
 }
 
 /// The gateway under one policy. A reload makes another.
@@ -75,6 +97,13 @@ struct Lasting {
     proxy: Proxy,
     /// `None` until the first reload.
     latest: watch::Sender<Option<Arc<Gateway>>>,
+    consumption: Mutex<Consumption>,
+    /// How many calls of models hold a reservation.
+    unsettled: watch::Sender<usize>,
+    /// Held while a person is asked to raise a cap.
+    raising: tokio::sync::Mutex<()>,
+    /// The tools whose changed description is not approved, each after its server.
+    withheld: Mutex<HashSet<(String, String)>>,
 }
 
 const UNCOUNTED: &str = "cannot open the count of a rate limit";
@@ -88,10 +117,14 @@ impl Gateway {
             authority: authority.context("cannot make the run's certificate authority")?,
             proxy: Proxy::new(&policy.context)?,
             latest: watch::Sender::new(None),
+            consumption: Mutex::default(),
+            unsettled: watch::Sender::new(0),
+            raising: Default::default(),
+            withheld: Mutex::default(),
         };
         Ok(Gateway {
             secrets: Secrets::read(&policy, None)?,
-            meters: Meters::open(&policy, None).context(UNCOUNTED)?,
+            meters: Meters::open(&policy, None, Consumption::default()).context(UNCOUNTED)?,
             run: run.into(),
             policy,
         })
@@ -101,7 +134,8 @@ impl Gateway {
     pub fn successor(&self, policy: Arc<Policy>) -> Result<Gateway> {
         Ok(Gateway {
             secrets: Secrets::read(&policy, Some(&self.secrets))?,
-            meters: Meters::open(&policy, Some(&self.meters)).context(UNCOUNTED)?,
+            meters: Meters::open(&policy, Some(&self.meters), self.consumption())
+                .context(UNCOUNTED)?,
             run: self.run.clone(),
             policy,
         })
@@ -116,6 +150,11 @@ impl Gateway {
 
     fn latest(self: &Arc<Self>) -> Arc<Gateway> {
         self.run.latest.borrow().as_ref().unwrap_or(self).clone()
+    }
+
+    /// What the run's calls of models and tools have used so far.
+    pub fn consumption(&self) -> Consumption {
+        *lock(&self.run.consumption)
     }
 
     /// What the run must trust, if TLS may be opened.

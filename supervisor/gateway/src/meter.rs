@@ -1,149 +1,196 @@
 //! Counting what a run uses against its quotas.
 
-use std::fs::{self, File};
+use std::fmt;
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use agent_run_policy::quota::{Quota, Resource};
 use agent_run_policy::{Judgement, Policy};
+use agent_run_recorder::Consumption;
 use sha2::{Digest, Sha256};
 
+use crate::ledger::{Ledger, Ring};
 use crate::lock;
-
-/// A window slides in this many steps. One more is kept, so that none is forgotten early.
-const STEPS: u64 = 60;
 
 pub struct Exceeded {
     pub judgement: Judgement,
     /// When a rate will allow more.
     pub retry_after: Option<Duration>,
+    /// What a person could do about it.
+    pub raise: Option<Box<Raise>>,
 }
 
-pub struct Meters(Vec<Meter>);
+pub struct Meters(Vec<Arc<Meter>>);
 
 struct Meter {
-    resource: Resource,
-    window: Option<Duration>,
-    /// The user's and the host's may count the same thing.
+    /// What is counted, and among which runs.
+    account: String,
+    /// The user's and the host's may count the same thing. There is at least one.
     quotas: Vec<Quota>,
-    total: Arc<Mutex<u64>>,
-    /// A rate is counted in a file, which the workspace's runs share and which outlives them.
-    ledger: Option<File>,
+    /// The cap that a person has approved.
+    raised: AtomicU64,
+    ledger: Arc<Mutex<Ledger>>,
+}
+
+/// An amount that has been taken, and can still be corrected.
+#[derive(Default)]
+pub struct Held {
+    amount: u64,
+    /// Each with the step in which it was charged.
+    meters: Vec<(Arc<Meter>, u64)>,
+}
+
+pub struct Raise {
+    meter: Arc<Meter>,
+    from: u64,
+    to: u64,
 }
 
 impl Meters {
-    /// What was counted `before` a reload still counts.
-    pub fn open(policy: &Policy, before: Option<&Meters>) -> io::Result<Meters> {
+    /// What was counted `before` a reload still counts, and a new total begins at what the run has `used`.
+    pub fn open(policy: &Policy, before: Option<&Meters>, used: Consumption) -> io::Result<Meters> {
         let mut meters: Vec<Meter> = Vec::new();
-        for quota @ Quota { resource, window, .. } in &policy.quotas {
-            if let Some(meter) =
-                meters.iter_mut().find(|it| (it.resource, it.window) == (*resource, *window))
-            {
+        for quota in &policy.quotas {
+            let account = account(policy, quota);
+            if let Some(meter) = meters.iter_mut().find(|it| it.account == account) {
                 meter.quotas.push(quota.clone());
                 continue;
             }
-            let ledger = window.map(|window| {
-                let directory = policy.context.state_dir.join("rates");
-                let workspace =
-                    Sha256::digest(policy.context.workspace.as_os_str().as_encoded_bytes());
-                fs::create_dir_all(&directory)?;
-                let path = directory.join(format!(
-                    "{workspace:.32x}-{}-{}",
-                    resource.key(),
-                    window.as_secs()
-                ));
-                File::options().read(true).write(true).create(true).truncate(false).open(path)
-            });
-            let earlier = before.and_then(|it| it.of(*resource).find(|it| it.window == *window));
-            meters.push(Meter {
-                resource: *resource,
-                window: *window,
-                quotas: vec![quota.clone()],
-                total: earlier.map(|it| it.total.clone()).unwrap_or_default(),
-                ledger: ledger.transpose()?,
-            });
+            let ledger = match before.and_then(|it| it.0.iter().find(|it| it.account == account)) {
+                Some(earlier) => earlier.ledger.clone(),
+                None if quota.window.is_some() || quota.pool.is_some() => {
+                    let directory = policy.context.state_dir.join("rates");
+                    Mutex::new(Ledger::shared(&directory, &account)?).into()
+                }
+                None => Mutex::new(Ledger::Own(match quota.resource {
+                    Resource::Tokens => used.tokens,
+                    Resource::Spend => used.spend.unwrap_or_default().0,
+                    Resource::ToolCalls if quota.tools.is_none() => used.tool_calls,
+                    _ => 0,
+                }))
+                .into(),
+            };
+            meters.push(Meter { account, quotas: vec![quota.clone()], raised: 0.into(), ledger });
         }
-        Ok(Meters(meters))
+        Ok(Meters(meters.into_iter().map(Arc::new).collect()))
     }
 
     pub fn count(&self, resource: Resource) -> bool {
-        self.of(resource).next().is_some()
-    }
-
-    fn of(&self, resource: Resource) -> impl Iterator<Item = &Meter> {
-        self.0.iter().filter(move |meter| meter.resource == resource)
+        self.0.iter().any(|meter| meter.quotas[0].resource == resource)
     }
 
     /// Uses `amount`, unless that would pass a quota.
     pub fn take(&self, resource: Resource, amount: u64) -> Result<(), Exceeded> {
-        // What one refuses must not be charged to another.
-        if self.of(resource).count() > 1 {
-            self.admit(resource, amount)?;
-        }
-        self.check(resource, amount, true)
+        self.hold(resource, "", amount).map(drop)
     }
 
     /// Whether there is room for `amount` now.
     pub fn admit(&self, resource: Resource, amount: u64) -> Result<(), Exceeded> {
-        self.check(resource, amount, false)
+        self.hold(resource, "", amount).map(|held| held.settle(0))
     }
 
-    fn check(&self, resource: Resource, amount: u64, take: bool) -> Result<(), Exceeded> {
-        self.of(resource).filter(|_| amount > 0).try_for_each(|meter| {
-            let mut total = lock(&meter.total);
-            let Some((ledger, window)) = meter.ledger.as_ref().zip(meter.window) else {
-                meter.room(total.saturating_add(amount), None)?;
-                *total += if take { amount } else { 0 };
-                return Ok(());
-            };
-            let counted = ledger.lock().and_then(|()| meter.slide(ledger, window, amount, take));
-            _ = ledger.unlock();
-            counted.unwrap_or_else(|error| {
-                Err(Exceeded {
-                    judgement: Judgement::wall(&format!("its rate cannot be counted: {error}")),
-                    retry_after: None,
-                })
+    /// Takes `amount` from every quota on `resource` that applies to `tool`, or from none.
+    pub fn hold(&self, resource: Resource, tool: &str, amount: u64) -> Result<Held, Exceeded> {
+        let applies = |meter: &&Arc<Meter>| {
+            let quota = &meter.quotas[0];
+            quota.resource == resource
+                && quota.tools.as_ref().is_none_or(|(_, glob)| glob.matches(tool.as_bytes()))
+        };
+        let mut held = Held { amount, meters: Vec::new() };
+        for meter in self.0.iter().filter(applies) {
+            match meter.charge(amount) {
+                Ok(step) => held.meters.push((meter.clone(), step)),
+                Err(exceeded) => {
+                    held.settle(0);
+                    return Err(exceeded);
+                }
+            }
+        }
+        Ok(held)
+    }
+}
+
+/// Also the name of its file, if it has one.
+fn account(policy: &Policy, quota: &Quota) -> String {
+    let workspace = || Sha256::digest(policy.context.workspace.as_os_str().as_encoded_bytes());
+    let among = quota
+        .pool
+        .as_ref()
+        .map_or_else(|| format!("{:.32x}", workspace()), |it| format!("pool-{it}"));
+    let tools = quota.tools.iter().map(|(written, _)| format!("-{:.32x}", Sha256::digest(written)));
+    let seconds = quota.window.unwrap_or_default().as_secs();
+    format!("{among}-{}{}-{seconds}", quota.resource.key(), tools.collect::<String>())
+}
+
+impl Meter {
+    fn update<T>(&self, change: impl FnOnce(&mut Ring) -> T) -> io::Result<T> {
+        lock(&self.ledger).update(self.quotas[0].window, change)
+    }
+
+    fn cap(&self, quota: &Quota) -> u64 {
+        quota.amount.max(if quota.asks { self.raised.load(Relaxed) } else { 0 })
+    }
+
+    /// Returns the step that is charged.
+    fn charge(self: &Arc<Self>, amount: u64) -> Result<u64, Exceeded> {
+        let charged = self.update(|ring| {
+            let wanted = ring.used().saturating_add(amount);
+            let passed = self.quotas.iter().filter(|it| amount > 0 && wanted > self.cap(it));
+            let Some(quota) = passed.min_by_key(|it| it.asks) else { return Ok(ring.add(amount)) };
+            let from = self.cap(quota);
+            let to = from.saturating_add(quota.amount).max(wanted);
+            Err(Exceeded {
+                judgement: quota.exceeded(amount),
+                // No wait makes room for more than the whole rate.
+                retry_after: ring.next_release().filter(|_| amount <= quota.amount),
+                raise: quota.asks.then(|| Raise { meter: self.clone(), from, to }.into()),
             })
+        });
+        charged.unwrap_or_else(|error| {
+            Err(Judgement::wall(&format!("its use cannot be counted: {error}")).into())
         })
     }
 }
 
-impl Meter {
-    fn room(&self, used: u64, retry_after: Option<Duration>) -> Result<(), Exceeded> {
-        let passed = self.quotas.iter().find(|quota| used > quota.amount);
-        passed.map_or(Ok(()), |quota| Err(Exceeded { judgement: quota.exceeded(), retry_after }))
+impl Held {
+    /// Replaces the amount with what was `used`, which may pass a quota.
+    pub fn settle(self, used: u64) {
+        for (meter, step) in self.meters {
+            let settled = meter.update(|ring| {
+                ring.give_back(step, self.amount.saturating_sub(used));
+                ring.add(used.saturating_sub(self.amount));
+            });
+            _ = settled.inspect_err(|error| log::warn!("cannot settle {}: {error}", meter.account));
+        }
+    }
+}
+
+impl Raise {
+    /// Whether another question has raised the cap meanwhile.
+    pub fn is_overtaken(&self) -> bool {
+        self.meter.raised.load(Relaxed) > self.from
     }
 
-    /// The ledger is a ring of steps, each its number since 1970 and its use.
-    fn slide(
-        &self,
-        ledger: &File,
-        window: Duration,
-        amount: u64,
-        take: bool,
-    ) -> io::Result<Result<(), Exceeded>> {
-        let step = window.as_secs() / STEPS;
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() / step;
-        let mut ring = [[[0; 8]; 2]; STEPS as usize + 1];
-        ledger.read_at(ring.as_flattened_mut().as_flattened_mut(), 0)?;
-        let live = || {
-            ring.iter()
-                .map(|it| it.map(u64::from_le_bytes))
-                .filter(|[number, used]| number + STEPS >= now && *used > 0)
-        };
-        let oldest = live().map(|[number, _]| number).min().unwrap_or(now);
-        let wait = Duration::from_secs((oldest + STEPS + 1 - now) * step);
-        let room =
-            self.room(live().map(|[_, used]| used).fold(amount, u64::saturating_add), Some(wait));
-        if take && room.is_ok() {
-            let used = live().find(|[number, _]| *number == now).map_or(0, |[_, used]| used);
-            ledger.write_all_at(
-                [now, used + amount].map(u64::to_le_bytes).as_flattened(),
-                now % (STEPS + 1) * 16,
-            )?;
-        }
-        Ok(room)
+    pub fn apply(&self) {
+        self.meter.raised.fetch_max(self.to, Relaxed);
+    }
+}
+
+/// Follows "asks to limit".
+impl fmt::Display for Raise {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let quota = &self.meter.quotas[0];
+        let (name, [from, to]) =
+            (quota.name(), [self.from, self.to].map(|it| quota.resource.spell(it)));
+        write!(f, "{} to {to}, up from {from}", name.trim_start_matches("limits."))
+    }
+}
+
+/// A refusal that no wait and no person will lift.
+impl From<Judgement> for Exceeded {
+    fn from(judgement: Judgement) -> Exceeded {
+        Exceeded { judgement, retry_after: None, raise: None }
     }
 }

@@ -14,11 +14,20 @@ pub enum Action {
     Exec,
     Connect,
     Request,
+    Model,
+    Tool,
 }
 
 impl Action {
-    pub const ALL: [Action; 5] =
-        [Action::Read, Action::Write, Action::Exec, Action::Connect, Action::Request];
+    pub const ALL: [Action; 7] = [
+        Action::Read,
+        Action::Write,
+        Action::Exec,
+        Action::Connect,
+        Action::Request,
+        Action::Model,
+        Action::Tool,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -27,6 +36,8 @@ impl Action {
             Action::Exec => "exec",
             Action::Connect => "connect",
             Action::Request => "request",
+            Action::Model => "model",
+            Action::Tool => "tool",
         }
     }
 }
@@ -146,7 +157,7 @@ impl Judgement {
     ) -> Option<Judgement> {
         let mut standing = matching.rev().take_while(|rule| !rule.negated).peekable();
         let Some(&last) = standing.peek() else { return grant };
-        match standing.find(|rule| rule.text != "*") {
+        match standing.find(|rule| rule.text != "*" || rule.when.is_some()) {
             Some(rule) => Judgement::overrule(
                 Some(Judgement::by(rule, false, firm).fixed_by(lift(rule))),
                 grant,

@@ -18,10 +18,12 @@ use crate::files::{self, FileRules};
 use crate::git::Repository;
 use crate::glob::PathGlob;
 use crate::limits::Limits;
-use crate::net::{Client, NetRules};
+use crate::models::ModelRules;
+use crate::net::{Client, Destination, NetRules};
 use crate::quota::{Quota, Resource};
 use crate::resolve::Resolver;
 use crate::secret::{Provider, Secret};
+use crate::tools::ToolRules;
 use crate::view::{Planner, View};
 use crate::{
     Approvals, Context, Error, Expectation, Judgement, Key, Layers, Level, Mode, OnViolation,
@@ -43,6 +45,10 @@ pub struct Policy {
     pub secrets: Vec<Secret>,
     #[serde(skip)]
     pub content: Option<ContentRules>,
+    #[serde(skip)]
+    pub models: ModelRules,
+    #[serde(skip)]
+    pub tools: ToolRules,
     /// The user's and the host's, all of which bind.
     #[serde(skip)]
     pub quotas: Vec<Quota>,
@@ -107,7 +113,8 @@ impl Policy {
             }
         }
         let content = ContentRules::compile(documents)?;
-        let quotas: Vec<_> = documents.iter().flat_map(|it| it.quotas.clone()).collect();
+        let (models, tools) = (ModelRules::compile(documents)?, ToolRules::compile(documents)?);
+        let quotas: Vec<_> = documents.iter().flat_map(|it| it.quotas_in_force()).collect();
 
         let home = resolver.resolve(&context.home);
         let mut planner = Planner::new(&paths, &context, &resolver);
@@ -116,6 +123,8 @@ impl Policy {
         if net.has_request_rules()
             || content.is_some()
             || counts_requests
+            || models.are_mentioned()
+            || tools.are_mentioned()
             || secrets.iter().any(|it| !it.exposed)
         {
             planner.add_authorities();
@@ -152,6 +161,8 @@ impl Policy {
             net,
             secrets,
             content,
+            models,
+            tools,
             quotas,
             view,
             context,
@@ -206,6 +217,14 @@ impl Policy {
     /// Whether anything may be asked of a person.
     pub fn asks(&self) -> bool {
         self.rules.iter().any(|rule| rule.key.asks())
+            || self.quotas.iter().any(|quota| quota.asks)
+            || self.tools.are_mentioned()
+    }
+
+    /// Whether models are served at `destination`, and the policy needs their calls seen.
+    pub fn meters(&self, destination: &Destination) -> bool {
+        (self.models.are_mentioned() || self.tools.bind())
+            && self.models.format(destination).is_some()
     }
 
     pub fn audits(&self) -> bool {

@@ -5,6 +5,8 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use serde_json::Value;
+
 use crate::exec::{DEFAULT_PATH, HEAD_LEN, Program, find_program, is_program};
 use crate::glob::expand_literal;
 use crate::net::{Destination, Host, Pattern, UrlPath};
@@ -26,6 +28,9 @@ pub enum Question {
     },
     Datagram(Destination),
     Socket(PathBuf),
+    Model(String),
+    /// With its arguments.
+    Tool(String, Value),
 }
 
 impl Question {
@@ -60,6 +65,8 @@ impl Question {
                 }
                 text => Question::Connect(one_destination(text)?, None),
             },
+            Action::Model => Question::Model(target.to_string_lossy().into()),
+            Action::Tool => Question::Tool(target.to_string_lossy().into(), arguments(args)?),
             Action::Request => {
                 let wrong = || {
                     Error::new("expected a method, then a host and path")
@@ -97,6 +104,34 @@ impl Question {
     }
 }
 
+/// A tool's arguments: one JSON object, or words such as `amount=900`.
+fn arguments(words: &[OsString]) -> Result<Value, Error> {
+    let wrong = |why: String| {
+        Error::new(format!("expected a tool's arguments: {why}"))
+            .help("for example: refund amount=900, or refund '{\"amount\": 900}'")
+    };
+    let words: Vec<_> = words.iter().map(|word| word.to_string_lossy()).collect();
+    if let [object] = &words[..]
+        && object.starts_with('{')
+    {
+        return crate::json::parse(object.as_bytes()).map_err(|error| wrong(error.to_string()));
+    }
+    let fields = words.iter().map(|word| {
+        let (name, value) =
+            word.split_once('=').ok_or_else(|| wrong(format!("`{word}` has no `=`")))?;
+        Ok((name, crate::json::parse(value.as_bytes()).unwrap_or_else(|_| value.into())))
+    });
+    fields.collect()
+}
+
+/// The words of a tool call that is written on one line. JSON needs no quotes around it there.
+pub fn tool_words(line: &str) -> Vec<String> {
+    match line.trim().split_once(char::is_whitespace).map(|(tool, rest)| (tool, rest.trim())) {
+        Some((tool, object)) if object.starts_with('{') => vec![tool.into(), object.into()],
+        _ => shlex::split(line).unwrap_or_default(),
+    }
+}
+
 fn one_destination(text: &str) -> Result<Destination, Error> {
     let several = || {
         Error::new(format!("`{text}` is not one destination"))
@@ -125,13 +160,14 @@ impl Expectation {
         let (verb, target) = rule.text.split_once(char::is_whitespace).unwrap_or((&rule.text, ""));
         let question =
             match Action::ALL.into_iter().find(|action| action.name() == verb && !rule.negated) {
-                None => {
-                    Err(Error::new("expected read, write, exec, connect or request, then a target")
-                        .help("for example: \"read src/main.rs\""))
-                }
+                None => Err(Error::new(
+                    "expected read, write, exec, connect, request, model or tool, then a target",
+                )
+                .help("for example: \"read src/main.rs\"")),
                 Some(action) => {
                     let words = match action {
                         Action::Exec | Action::Request => shlex::split(target).unwrap_or_default(),
+                        Action::Tool => tool_words(target),
                         _ => Some(target.trim().to_owned())
                             .filter(|it| !it.is_empty())
                             .into_iter()
@@ -162,6 +198,8 @@ impl Policy {
             }
             Question::Exec(program, args) => self.answer_exec(program, args, &resolver, false),
             Question::Socket(path) => self.net.judge_unix(&resolver.resolve(path).path),
+            Question::Model(model) => self.models.judge(model),
+            Question::Tool(tool, arguments) => self.tools.judge(tool, arguments),
             Question::Datagram(destination) => self.net.judge_udp(destination),
             Question::Connect(destination, program)
             | Question::Request { destination, program, .. } => {
@@ -216,6 +254,7 @@ impl Policy {
         let judgement = match action {
             Action::Connect => self.net.judge_unix(&path),
             Action::Write => self.files.judge_host_file(&path, Access::Write, false),
+            Action::Model | Action::Tool => return None,
             Action::Read | Action::Exec | Action::Request => {
                 self.files.judge_host_file(&path, Access::Read, is_program(&path))
             }

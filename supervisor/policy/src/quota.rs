@@ -1,8 +1,9 @@
-//! `limits.upload` and `limits.requests`.
+//! The limits that are a total or a rate.
 
 use std::time::Duration;
 
-use crate::{Judgement, Origin};
+use crate::glob::Word;
+use crate::{Judgement, Money, Origin};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Resource {
@@ -10,6 +11,10 @@ pub enum Resource {
     Upload,
     /// HTTP requests.
     Requests,
+    Tokens,
+    /// In the units of [`Money`].
+    Spend,
+    ToolCalls,
 }
 
 #[derive(Clone, Debug)]
@@ -18,15 +23,50 @@ pub struct Quota {
     pub amount: u64,
     /// `None` for a total.
     pub window: Option<Duration>,
-    written: String,
-    origin: Origin,
+    /// The only tools whose calls it counts: a glob, and how that is written.
+    pub tools: Option<(String, Word)>,
+    /// The name under which runs share the count.
+    pub pool: Option<String>,
+    /// Whether a person may raise it.
+    pub asks: bool,
+    pub(crate) written: String,
+    pub(crate) origin: Origin,
 }
 
 impl Resource {
+    pub const ALL: [Resource; 5] = [
+        Resource::Upload,
+        Resource::Requests,
+        Resource::Tokens,
+        Resource::Spend,
+        Resource::ToolCalls,
+    ];
+
+    /// What a value must be, and an example.
+    pub(crate) fn syntax(self) -> (&'static str, &'static str) {
+        let whole = "a whole amount, perhaps per minute, hour or day";
+        match self {
+            Resource::Upload => (whole, "upload = \"50MiB\""),
+            Resource::Requests => (whole, "requests = \"100/hour\""),
+            Resource::Tokens => (whole, "tokens = \"2000000/day\""),
+            Resource::Spend => {
+                ("a decimal amount, perhaps per minute, hour or day", "spend = 5.00")
+            }
+            Resource::ToolCalls => (whole, "tool_calls = 200"),
+        }
+    }
+
+    pub fn spell(self, amount: u64) -> String {
+        if self == Resource::Spend { Money(amount).to_string() } else { amount.to_string() }
+    }
+
     pub fn key(self) -> &'static str {
         match self {
             Resource::Upload => "limits.upload",
             Resource::Requests => "limits.requests",
+            Resource::Tokens => "limits.tokens",
+            Resource::Spend => "limits.spend",
+            Resource::ToolCalls => "limits.tool_calls",
         }
     }
 }
@@ -44,21 +84,40 @@ impl Quota {
             Some("day") => Some(86_400),
             Some(_) => return None,
         };
-        let amount = if resource == Resource::Upload { size(amount) } else { count(amount) }?;
+        let amount = match resource {
+            Resource::Upload => size(amount),
+            Resource::Spend => Money::parse(amount).map(|it| it.0),
+            _ => count(amount),
+        }?;
         Some(Quota {
             resource,
             amount,
             window: window.map(Duration::from_secs),
+            tools: None,
+            pool: None,
+            asks: false,
             written: text.into(),
             origin,
         })
     }
 
-    pub fn exceeded(&self) -> Judgement {
-        Judgement::firmly(
-            &self.origin,
-            format!("{} \"{}\" is used up", self.resource.key(), self.written),
-        )
+    /// Its key, which no other quota of the same policy has.
+    pub fn name(&self) -> String {
+        match &self.tools {
+            Some((written, _)) => format!("tools.limits.{written}"),
+            None => self.resource.key().into(),
+        }
+    }
+
+    /// `wanted` is the amount that there is no room for.
+    pub fn exceeded(&self, wanted: u64) -> Judgement {
+        let state = match self.resource {
+            Resource::Tokens | Resource::Spend => {
+                format!("has no room for a call that may take {}", self.resource.spell(wanted))
+            }
+            _ => "is used up".into(),
+        };
+        Judgement::firmly(&self.origin, format!("{} \"{}\" {state}", self.name(), self.written))
     }
 }
 

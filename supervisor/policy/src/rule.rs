@@ -7,6 +7,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::tools::Conditions;
+
 /// The text of one layer.
 #[derive(Debug)]
 pub struct Source {
@@ -105,6 +107,11 @@ pub enum Key {
     NetDeny,
     ContentDeny,
     ContentHosts,
+    ModelAllow,
+    ToolAllow,
+    ToolAsk,
+    ToolDeny,
+    ToolHosts,
     EnvPass,
     ExpectAllow,
     ExpectAsk,
@@ -112,7 +119,7 @@ pub enum Key {
 }
 
 impl Key {
-    pub const ALL: [Key; 19] = [
+    pub const ALL: [Key; 24] = [
         Key::Read,
         Key::Write,
         Key::Readonly,
@@ -128,6 +135,11 @@ impl Key {
         Key::NetDeny,
         Key::ContentDeny,
         Key::ContentHosts,
+        Key::ModelAllow,
+        Key::ToolAllow,
+        Key::ToolAsk,
+        Key::ToolDeny,
+        Key::ToolHosts,
         Key::EnvPass,
         Key::ExpectAllow,
         Key::ExpectAsk,
@@ -151,6 +163,11 @@ impl Key {
             Key::NetDeny => "net.deny",
             Key::ContentDeny => "content.deny",
             Key::ContentHosts => "content.hosts",
+            Key::ModelAllow => "models.allow",
+            Key::ToolAllow => "tools.allow",
+            Key::ToolAsk => "tools.ask",
+            Key::ToolDeny => "tools.deny",
+            Key::ToolHosts => "tools.hosts",
             Key::EnvPass => "env.pass",
             Key::ExpectAllow => "expect.allow",
             Key::ExpectAsk => "expect.ask",
@@ -160,11 +177,15 @@ impl Key {
 
     /// Whether an entry of this list takes something away.
     pub(crate) fn restricts(self) -> bool {
-        self.asks() || matches!(self, Key::Readonly | Key::Deny | Key::ExecDeny | Key::NetDeny)
+        self.asks()
+            || matches!(
+                self,
+                Key::Readonly | Key::Deny | Key::ExecDeny | Key::NetDeny | Key::ToolDeny
+            )
     }
 
     pub(crate) fn asks(self) -> bool {
-        matches!(self, Key::Ask | Key::ExecAsk | Key::NetAsk)
+        matches!(self, Key::Ask | Key::ExecAsk | Key::NetAsk | Key::ToolAsk)
     }
 
     /// A line of TOML that adds `entry` to this list.
@@ -181,6 +202,9 @@ pub struct Rule {
     pub negated: bool,
     /// The only program that a network entry is about.
     pub program: Option<String>,
+    /// The only arguments that a tool entry is about.
+    #[serde(skip)]
+    pub when: Option<Arc<Conditions>>,
     pub origin: Origin,
 }
 
@@ -193,6 +217,7 @@ impl Rule {
             text: text.to_owned(),
             negated: text.len() < entry.len(),
             program: None,
+            when: None,
             origin,
         }
     }
@@ -221,6 +246,7 @@ impl fmt::Display for Rule {
         }
         let entry = format!("{}{}", if self.negated { "!" } else { "" }, self.text);
         write!(f, "{} {}", self.key.name(), crate::text::toml_string(&entry))?;
+        self.when.iter().try_for_each(|when| write!(f, " when {when}"))?;
         self.program.iter().try_for_each(|program| write!(f, " for {program}"))
     }
 }

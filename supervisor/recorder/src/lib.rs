@@ -9,6 +9,7 @@
 mod anchor;
 mod chain;
 mod check;
+mod consumption;
 mod export;
 mod fold;
 mod index;
@@ -33,11 +34,12 @@ use rusqlite::{Connection, Transaction, TransactionBehavior};
 
 pub use agent_run_policy::Verdict;
 pub use check::{Fault, Findings, Unfinished};
+pub use consumption::Consumption;
 pub use export::{Line, verify_export};
 pub use fold::Folder;
 pub use key::{Digest, Hex, PublicKey};
 pub use model::{
-    Action, Change, Detail, End, Event, Outcome, PolicyText, Recorded, Run, Start, State, text,
+    Action, Change, Detail, End, Event, Outcome, PolicyText, Recorded, Run, Start, State, Via, text,
 };
 pub use prune::{Pruned, Retention};
 pub use query::Filter;

@@ -3,7 +3,10 @@
 use std::ffi::OsString;
 use std::fmt;
 
-use agent_run_policy::{Access, Context, Judgement, Level, Mode, Question, Verdict};
+use agent_run_policy::models::Tokens;
+use agent_run_policy::{
+    Access, Context, Judgement, Level, Mode, Money, Question, Verdict, tool_words,
+};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
@@ -129,6 +132,10 @@ actions! {
     Limit "limit",
     /// `count` denials were enforced here, and could not be reported.
     Gap "gap",
+    /// The target is the model's name. One that was called is recorded when its answer ends.
+    Model "model",
+    /// The target is the tool's name, then its arguments.
+    Tool "tool",
 }
 
 impl From<agent_run_policy::Action> for Action {
@@ -140,6 +147,8 @@ impl From<agent_run_policy::Action> for Action {
             Judged::Exec => Action::Exec,
             Judged::Connect => Action::Connect,
             Judged::Request => Action::Request,
+            Judged::Model => Action::Model,
+            Judged::Tool => Action::Tool,
         }
     }
 }
@@ -185,6 +194,17 @@ impl Change {
     }
 }
 
+/// How a tool is called.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Via {
+    Mcp,
+    /// A model's reply asks for it.
+    Reply,
+    /// A request offers it to the model, and the provider runs it.
+    Provider,
+}
+
 /// What only some events have. A field that is added must be left out of the JSON when it is
 /// `None`, or the hashes of earlier events would change.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -206,7 +226,7 @@ pub struct Detail {
     /// Of a closed connection: whether its requests were seen.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub opened: Option<bool>,
-    /// Where a secret went.
+    /// Where a secret, or a call of a model, went.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub to: Option<String>,
     /// The id of the question that this asks or answers.
@@ -215,6 +235,17 @@ pub struct Detail {
     /// Who answered, paused, resumed, killed or reloaded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub by: Option<String>,
+    /// What a call of a model was charged.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<Tokens>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spend: Option<Money>,
+    /// Set if the provider did not say what the call used.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub estimated: Option<bool>,
+    /// Of a tool call that was let through.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub via: Option<Via>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -260,8 +291,19 @@ impl Event {
     /// What a policy would be asked, if this is a verdict that its lists alone gave. A wall, a limit,
     /// a content rule or a person may decide otherwise each time.
     pub fn question(&self, context: &Context) -> Option<Question> {
-        const BY_LISTS: [&str; 6] =
-            ["files.", "exec.", "net.", "nothing allows", "hidden:", "the host's policy"];
+        const BY_LISTS: [&str; 11] = [
+            "files.",
+            "exec.",
+            "net.",
+            "models.",
+            "tools.allow",
+            "tools.ask",
+            "tools.deny",
+            "no rule restricts",
+            "nothing allows",
+            "hidden:",
+            "the host's policy",
+        ];
         BY_LISTS.iter().find(|start| self.reason.starts_with(**start))?;
         let words =
             || shlex::split(&self.target).map(|words| words.into_iter().map(OsString::from));
@@ -283,6 +325,11 @@ impl Event {
             Action::Request => (
                 agent_run_policy::Action::Request,
                 self.target.splitn(2, ' ').map(Into::into).collect(),
+            ),
+            Action::Model => return Some(Question::Model(self.target.clone())),
+            Action::Tool => (
+                agent_run_policy::Action::Tool,
+                tool_words(&self.target).into_iter().map(Into::into).collect(),
             ),
             _ => return None,
         };
@@ -309,6 +356,7 @@ pub(crate) fn subject<'a>(action: &str, target: &'a str) -> &'a str {
         .unwrap_or(target),
         "connect" | "close" => target.strip_prefix("unix:").unwrap_or_else(|| host(target)),
         "request" => target.split([' ', '/']).nth(1).map_or(target, host),
+        "tool" => target.split(' ').next().unwrap_or(target),
         _ => target,
     }
 }

@@ -55,6 +55,16 @@ impl Witness for Watcher {
     ) -> Pin<Box<dyn Future<Output = bool> + Send + 'a>> {
         Box::pin(self.0.ask(&self.1, action, target.as_bytes(), judgement))
     }
+
+    fn release_tool<'a>(
+        &'a self,
+        _tool: &'a str,
+        target: &'a str,
+        judgement: Judgement,
+        detail: Detail,
+    ) -> Pin<Box<dyn Future<Output = ()> + Send + 'a>> {
+        Box::pin(async move { self.saw(Action::Tool, target, judgement, detail) })
+    }
 }
 
 impl Observer {

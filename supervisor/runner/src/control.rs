@@ -94,6 +94,7 @@ impl Observer {
                 obeyed.note = self.answer(question, *answer, &by())?
             }
         }
+        obeyed.consumption = self.gateway().consumption();
         obeyed.questions = self.approvals.questions();
         obeyed.condition = if *lock(&self.paused) { Condition::Paused } else { Condition::Running };
         Ok(obeyed)

@@ -16,6 +16,9 @@ use agent_run_sandbox::{Actor, internet_address};
 use crate::observer::Observer;
 use crate::supervise::Alarm;
 
+/// The most that is recorded of a tool's name and arguments, which may hold a whole file.
+const MAX_TOOL_CALL: usize = 2048;
+
 impl Observer {
     pub fn kernel_denied(&self, denial: &Denial, target: &[u8]) {
         let program = denial.program.split(|byte| *byte == 0).next().unwrap_or_default().into();
@@ -92,8 +95,11 @@ impl Observer {
         detail: Detail,
     ) -> Event {
         let mut target = self.redact_lightly(action, target);
-        if matches!(action, Action::Exec | Action::Request) {
+        if matches!(action, Action::Exec | Action::Request | Action::Tool) {
             target = self.redactor.line(&target);
+        }
+        if action == Action::Tool && target.len() > MAX_TOOL_CALL {
+            target.splice(MAX_TOOL_CALL.., *b"...");
         }
         let enforced = judgement.allowed || judgement.blocks(self.policy().audits());
         let judgement = Judgement {

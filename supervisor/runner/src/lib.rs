@@ -15,6 +15,7 @@ mod doctor;
 mod events;
 mod link;
 mod listeners;
+mod mcp;
 mod observer;
 mod prompt;
 mod publish;
@@ -67,6 +68,8 @@ pub struct Request {
     pub command: Vec<OsString>,
     pub name: Option<String>,
     pub decider: Choice,
+    /// Whether the command is an MCP server, whose messages are to be judged.
+    pub mcp: bool,
 }
 
 pub struct Outcome {
@@ -104,6 +107,7 @@ fn find_daemon(policy: &Policy) -> Result<Option<Offer>> {
 fn attempt(request: &Request, kind: Kind, offer: Option<Offer>) -> Result<Outcome> {
     let Request { policy, command, recipe, .. } = request;
     let (mut backing, kernel) = Backing::prepare(kind, policy, offer.as_ref())?;
+    let (taps, diversion) = request.mcp.then(mcp::Taps::divert).transpose()?.unzip();
     let (terminal, datagrams) = (Terminal::find(), agent_run_gateway::datagram_addresses(policy));
     let plan = Plan {
         policy,
@@ -115,6 +119,7 @@ fn attempt(request: &Request, kind: Kind, offer: Option<Offer>) -> Result<Outcom
         datagrams: &datagrams,
     };
     let (sandbox, reports) = agent_run_sandbox::launch(&plan, backing.cage.handle.as_ref())?;
+    drop(diversion);
     let mut link = offer.map(|offer| offer.link);
     backing.enrol(&sandbox, policy, link.as_mut())?;
     let gateway = Arc::new(Gateway::new(policy.clone())?);
@@ -173,8 +178,10 @@ fn attempt(request: &Request, kind: Kind, offer: Option<Offer>) -> Result<Outcom
         Some(reports) => Some(observer.watch_kernel(reports)?),
         None => observer.backing.has_daemon.then(|| observer.watch_daemon()).transpose()?,
     };
+    let mcp = taps.map(|taps| taps.relay(&observer, command)).transpose()?;
     let ending = Supervisor { sandbox, signals, terminal, alarms, observer: &observer }.run();
 
+    mcp.into_iter().for_each(mcp::Relay::finish);
     let heard = hearing.join().ok().context("the observer's thread panicked")?;
     watch.into_iter().for_each(|watch| observer.finish_watch(watch));
     observer.backing.dismantle();

@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use agent_run_policy::lock;
-use agent_run_recorder::{Action, End, Event, Folder, PolicyText, Verdict};
+use agent_run_recorder::{Action, Consumption, End, Event, Folder, PolicyText, Verdict};
 use anyhow::{Context, Result};
 
 use crate::book::Book;
@@ -32,6 +32,7 @@ pub struct Summary {
     pub denials: Vec<Denial>,
     pub denied: u64,
     pub lost: u64,
+    pub consumption: Consumption,
     positions: HashMap<(Action, String), usize>,
 }
 
@@ -40,6 +41,7 @@ impl Summary {
         if event.action == Action::Gap {
             return self.lost += u64::from(event.count);
         }
+        self.consumption.add(&event.detail, 1);
         let is_denial = event.verdict == Verdict::Deny || !event.enforced;
         if !is_denial || event.action == Action::Limit {
             return;

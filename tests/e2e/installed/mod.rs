@@ -5,6 +5,7 @@ mod as_root;
 mod cpython;
 mod packages;
 mod programs;
+mod sdks;
 
 use std::path::{Path, PathBuf};
 

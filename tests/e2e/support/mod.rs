@@ -1,5 +1,6 @@
 //! A throwaway HOME and workspace, and the means to run things in and around them.
 
+mod model;
 mod namespace;
 mod probe;
 mod server;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
+pub use model::Model;
 pub use namespace::isolated;
 pub use probe::Probe;
 pub use server::Server;

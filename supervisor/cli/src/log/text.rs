@@ -56,6 +56,12 @@ pub fn what(event: &Event) -> String {
         },
         sent.zip(*received)
             .map(|(sent, received)| format!("{} sent, {} received", size(sent), size(received))),
+        event.detail.tokens.map(|it| {
+            let cached = it.cache_read.saturating_add(it.cache_write);
+            format!("tokens: {} in, {cached} cached, {} out", it.input, it.output)
+        }),
+        event.detail.spend.map(|spend| format!("{spend} spent")),
+        event.detail.estimated.map(|_| "estimated".into()),
         to.as_ref().map(|to| format!("to {to}")),
         event.detail.question.as_ref().map(|id| format!("question {id}")),
         by.as_ref().map(|by| format!("by {by}")),

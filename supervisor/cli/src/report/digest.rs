@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use agent_run_policy::{Level, Mode};
-use agent_run_recorder::{Action, Change, Event, Filter, Recorded, Run, State, Verdict};
+use agent_run_recorder::{
+    Action, Change, Consumption, Event, Filter, Recorded, Run, State, Verdict,
+};
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -50,6 +52,9 @@ pub struct Digest {
     pub timeline: Vec<Recorded>,
     pub unlisted: u64,
     pub reads: u64,
+    pub consumption: Consumption,
+    /// The same for each model and tool, after its action.
+    pub called: BTreeMap<String, Consumption>,
     pruned: Option<Timestamp>,
     is_window: bool,
 }
@@ -73,6 +78,8 @@ impl Digest {
             timeline: Vec::new(),
             unlisted: 0,
             reads: 0,
+            consumption: Consumption::default(),
+            called: BTreeMap::new(),
             pruned: pruned.filter(|_| filter.run.is_none()),
             is_window: filter.since.is_some() || filter.until.is_some(),
             runs,
@@ -102,6 +109,14 @@ impl Digest {
             }
             (Action::Connect | Action::Close | Action::Request | Action::Secret, _) if happened => {
                 self.contact(event)
+            }
+            (Action::Model | Action::Tool, _)
+                if event.detail.tokens.is_some() || event.detail.via.is_some() =>
+            {
+                let called = self.called.entry(format!("{} {}", event.action, event.subject()));
+                [called.or_default(), &mut self.consumption]
+                    .into_iter()
+                    .for_each(|it| it.add(&event.detail, times));
             }
             _ => {}
         }
@@ -213,7 +228,7 @@ impl Digest {
             ("Pruning", self.pruned.map(|at| format!("The record was pruned on {}, so whole runs may be missing.", at.strftime("%F")))),
             ("Other times", self.is_window.then(|| "What these runs did outside the chosen time is left out.".into())),
             ("Audit mode", which(&|run| run.start.mode == Some(Mode::Audit)).map(|runs| format!("In {runs}, what the rules denied was let through."))),
-            ("Always", Some("Contents are never recorded, nor work in the run's private directories and caches, nor every look for a file that the walls hide. \
+            ("Always", Some("Contents are never recorded, but for the arguments of tool calls; nor is work in the run's private directories and caches, nor every look for a file that the walls hide. \
                 This page does not verify the record: agent-run log verify does.".into())),
         ];
         spots.into_iter().filter_map(|(heading, text)| Some((heading, text?))).collect()
@@ -232,6 +247,8 @@ impl Digest {
             "execs": self.execs,
             "ran": ran.map(|(_, it)| it.target.as_str()).collect::<BTreeSet<_>>(),
             "contacted": self.contacted,
+            "consumption": self.consumption,
+            "called": self.called,
             "denials": denials.collect::<Value>(),
         })
     }

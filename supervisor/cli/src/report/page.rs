@@ -107,6 +107,7 @@ pub fn render(digest: &Digest) -> String {
             section("changed", "Changed", page.changes()),
             section("ran", "Ran", page.programs()),
             section("contacted", "Contacted", [page.contacts()]),
+            page.calls(),
             section("timeline", "Timeline", [page.chart(), page.timeline()]),
             section("runs", "Runs", [page.runs()]),
         ],
@@ -155,6 +156,15 @@ impl Page<'_> {
                 tag(&format!("a href=#{id}"), [leaf("b", number.to_string()), text(what)])
             }),
         )
+    }
+
+    /// Nothing, for runs in which no call was seen.
+    fn calls(&self) -> Html {
+        let Digest { called, consumption, .. } = self.digest;
+        let rows = called.iter().map(|(what, used)| [code(what), text(used.to_string())]);
+        let content =
+            [leaf("p", consumption.to_string()), table(["What", "Used"], called.len(), rows)];
+        if called.is_empty() { text("") } else { section("called", "Models and tools", content) }
     }
 
     fn denials(&self) -> Html {

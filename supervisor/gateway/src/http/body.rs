@@ -37,8 +37,17 @@ const PIECE: usize = 64 << 10;
 const MAX_ENCODINGS: usize = 2;
 const PATIENCE: Duration = Duration::from_secs(5);
 
+pub const ENCODED: &str = "its content encoding cannot be looked into";
+
 pub fn whole(bytes: Bytes) -> Body {
     Full::new(bytes).map_err(Error::from).boxed_unsync()
+}
+
+/// `bytes` as a body, with `headers` made to fit.
+pub fn sized(headers: &mut HeaderMap, bytes: Bytes) -> Body {
+    headers.remove(TRANSFER_ENCODING);
+    headers.insert(CONTENT_LENGTH, bytes.len().into());
+    whole(bytes)
 }
 
 /// If a request is refused, the rest of its body is still taken for a while. Many clients do not
@@ -113,32 +122,16 @@ pub async fn sift(
     if !sieve.looks() || body.is_end_stream() {
         return Some(Ok(body));
     }
-    let listed = |name| {
-        headers
-            .get_all(name)
-            .iter()
-            .flat_map(|it| it.to_str().unwrap_or("?").split(','))
-            .map(|it| it.trim().to_ascii_lowercase())
-    };
-    let encodings: Vec<_> = listed(CONTENT_ENCODING)
-        .chain(listed(TRANSFER_ENCODING))
-        .filter(|it| !["", "identity", "chunked", "aws-chunked"].contains(&it.as_str()))
-        .collect();
     let is_small =
-        encodings.is_empty() && body.size_hint().exact().is_some_and(|size| size <= SMALL);
-    for encoding in Some(&encodings).filter(|it| it.len() <= MAX_ENCODINGS)?.iter().rev() {
-        body = decode(encoding, body)?;
-    }
-    if !encodings.is_empty() {
-        headers.remove(CONTENT_ENCODING);
-    }
+        encodings(headers).is_empty() && body.size_hint().exact().is_some_and(|size| size <= SMALL);
+    body = decoded(headers, body).ok()?;
     if is_small && headers.get(CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(FORM)) {
         body = match sift_form(body, &mut sieve).await {
             Ok(form) => form,
             failed => return Some(failed),
         };
     }
-    if !encodings.is_empty() || !sieve.swaps.is_empty() {
+    if !sieve.swaps.is_empty() {
         headers.remove(CONTENT_LENGTH);
         headers.remove(TRANSFER_ENCODING);
     }
@@ -165,14 +158,34 @@ pub fn sift_escaped(text: &[u8], sieve: &mut Sieve) -> Result<(), Error> {
         .map_err(|denial| Answer::from(denial).into())
 }
 
-fn decode(encoding: &str, body: Body) -> Option<Body> {
+fn encodings(headers: &HeaderMap) -> Vec<String> {
+    let values =
+        [CONTENT_ENCODING, TRANSFER_ENCODING].into_iter().flat_map(|it| headers.get_all(it));
+    values
+        .flat_map(|it| it.to_str().unwrap_or("?").split(','))
+        .map(|it| it.trim().to_ascii_lowercase())
+        .filter(|it| !["", "identity", "chunked", "aws-chunked"].contains(&it.as_str()))
+        .collect()
+}
+
+/// The body without its encodings, and `headers` made to fit. Or else the body as it was.
+pub fn decoded(headers: &mut HeaderMap, body: Body) -> Result<Body, Body> {
+    let encodings = encodings(headers);
+    let is_known = |it: &String| ["gzip", "x-gzip", "deflate", "br", "zstd"].contains(&it.as_str());
+    if encodings.len() > MAX_ENCODINGS || !encodings.iter().all(is_known) {
+        return Err(body);
+    }
+    if !encodings.is_empty() {
+        [CONTENT_ENCODING, CONTENT_LENGTH, TRANSFER_ENCODING]
+            .iter()
+            .for_each(|it| _ = headers.remove(it));
+    }
+    Ok(encodings.iter().rev().fold(body, |body, encoding| decode(encoding, body)))
+}
+
+fn decode(encoding: &str, body: Body) -> Body {
     let encoded = StreamReader::new(body.into_data_stream().map_err(io::Error::other));
     let decoded: Box<dyn AsyncRead + Send + Unpin> = match encoding {
-        "gzip" | "x-gzip" => {
-            let mut decoder = GzipDecoder::new(encoded);
-            decoder.multiple_members(true);
-            Box::new(decoder)
-        }
         "deflate" => Box::new(ZlibDecoder::new(encoded)),
         "br" => Box::new(BrotliDecoder::new(encoded)),
         "zstd" => {
@@ -184,14 +197,18 @@ fn decode(encoding: &str, body: Body) -> Option<Body> {
             decoder.multiple_members(true);
             Box::new(decoder)
         }
-        _ => return None,
+        _ => {
+            let mut decoder = GzipDecoder::new(encoded);
+            decoder.multiple_members(true);
+            Box::new(decoder)
+        }
     };
     // A small input can decode for a long time without ever waiting.
     let pieces = ReaderStream::with_capacity(decoded, PIECE).then(|piece| async {
         tokio::task::consume_budget().await;
         piece.map(Frame::data).map_err(Error::from)
     });
-    Some(StreamBody::new(pieces).boxed_unsync())
+    StreamBody::new(pieces).boxed_unsync()
 }
 
 fn sifted(body: Body, mut sieve: Sieve) -> Body {

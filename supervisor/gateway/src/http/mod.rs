@@ -1,7 +1,10 @@
 //! Forwarding HTTP, one judged request at a time. Each is parsed and written anew, so the server
 //! never sees framing of the agent's choosing.
 
+mod answer;
 mod body;
+mod errand;
+mod gather;
 mod one;
 mod refusal;
 mod request;
@@ -134,8 +137,11 @@ impl Session {
         let head = lock(&self.arriving).take();
         let upgrade = hyper::upgrade::on(&mut request);
         let answer = async {
-            let (request, admitted) =
+            let (request, mut admitted) =
                 self.admit(request, head.as_deref().unwrap_or_default()).await?;
+            if !matches!(self.sender, Sender::Broken(_)) {
+                admitted.errand.leaves();
+            }
             let response = self.send(request).await?;
             self.deliver(response, admitted, upgrade).await
         };

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use agent_run_policy::{Judgement, printable};
 use hyper::{Response, StatusCode, header};
+use serde_json::Value;
 
 use super::body::{self, Body, Error};
 use crate::meter::Exceeded;
@@ -14,6 +15,8 @@ pub struct Answer {
     status: StatusCode,
     lines: Vec<String>,
     retry_after: Option<Duration>,
+    /// The body, for a client that expects JSON.
+    json: Option<String>,
 }
 
 pub enum Refusal {
@@ -24,27 +27,36 @@ pub enum Refusal {
 
 impl Refusal {
     pub fn new(status: StatusCode, why: impl Into<String>) -> Refusal {
-        Refusal::Answer(Answer { status, lines: vec![why.into()], retry_after: None })
+        Refusal::Answer(Answer { status, lines: vec![why.into()], retry_after: None, json: None })
+    }
+
+    pub fn json(status: StatusCode, body: Value) -> Refusal {
+        Refusal::Answer(Answer::json(status, body))
     }
 
     pub fn into_response(self) -> Result<Response<Body>, Error> {
-        let Answer { status, lines, retry_after } = match self {
+        let Answer { status, lines, retry_after, json } = match self {
             Refusal::Answer(answer) => answer,
             Refusal::Failure(error) => return Err(error),
         };
-        let mut response = Response::builder()
-            .status(status)
-            .header(header::CONTENT_TYPE, "text/plain; charset=utf-8");
+        let kind = if json.is_some() { "application/json" } else { "text/plain; charset=utf-8" };
+        let mut response = Response::builder().status(status).header(header::CONTENT_TYPE, kind);
         if let Some(wait) = retry_after {
             response = response.header(header::RETRY_AFTER, wait.as_secs());
         }
-        Ok(response.body(body::whole(
-            lines
-                .iter()
-                .map(|line| format!("agent-run: {}\n", printable(line)))
-                .collect::<String>()
-                .into(),
-        ))?)
+        let text =
+            || lines.iter().map(|line| format!("agent-run: {}\n", printable(line))).collect();
+        Ok(response.body(body::whole(json.unwrap_or_else(text).into()))?)
+    }
+}
+
+impl Answer {
+    pub fn json(status: StatusCode, body: Value) -> Answer {
+        Answer { status, lines: Vec::new(), retry_after: None, json: None }.with_json(body)
+    }
+
+    pub fn with_json(self, body: Value) -> Answer {
+        Answer { json: Some(body.to_string()), ..self }
     }
 }
 
@@ -58,12 +70,12 @@ impl From<Judgement> for Answer {
             .into_iter()
             .chain(fixes)
             .collect();
-        Answer { status: StatusCode::FORBIDDEN, lines, retry_after: None }
+        Answer { status: StatusCode::FORBIDDEN, lines, retry_after: None, json: None }
     }
 }
 
 impl From<Exceeded> for Answer {
-    fn from(Exceeded { judgement, retry_after }: Exceeded) -> Answer {
+    fn from(Exceeded { judgement, retry_after, .. }: Exceeded) -> Answer {
         let status = if retry_after.is_some() {
             StatusCode::TOO_MANY_REQUESTS
         } else {

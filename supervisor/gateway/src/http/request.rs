@@ -14,6 +14,7 @@ use hyper::{Method, Request, StatusCode, Uri, Version};
 
 use super::Session;
 use super::body::{self, Body};
+use super::errand::Errand;
 use super::refusal::{Answer, Refusal};
 use crate::Connection;
 use crate::sieve::Sieve;
@@ -30,6 +31,7 @@ pub struct Admitted {
     /// As the record names it.
     pub target: String,
     pub websocket: bool,
+    pub errand: Errand,
 }
 
 impl Session {
@@ -90,9 +92,8 @@ impl Session {
         }
         let size = body.size_hint().lower();
         let body = body::sift(&mut head.headers, body, sieve).await;
-        let mut body = body.ok_or_else(|| {
-            refuse(Judgement::wall("its content encoding cannot be looked into"))
-        })??;
+        let body = body.ok_or_else(|| refuse(Judgement::wall(body::ENCODED)))??;
+        let (mut body, errand) = connection.errand(&mut head, body, &target).await?;
         if !body.is_end_stream()
             && !head.headers.contains_key(header::CONTENT_LENGTH)
             && head.version == Version::HTTP_11
@@ -129,7 +130,7 @@ impl Session {
         }
         Ok((
             Request::from_parts(head, body),
-            Admitted { connection: connection.clone(), target, websocket },
+            Admitted { connection: connection.clone(), target, websocket, errand },
         ))
     }
 }

@@ -23,7 +23,7 @@ impl Session {
         admitted: Admitted,
         agent: OnUpgrade,
     ) -> Result<Response<Body>, Refusal> {
-        let Admitted { connection, target, websocket } = admitted;
+        let Admitted { connection, target, websocket, errand } = admitted;
         let upstream = hyper::upgrade::on(&mut response);
         let (mut head, body) = response.into_parts();
         if head.status == StatusCode::UNAUTHORIZED {
@@ -43,6 +43,7 @@ impl Session {
                 "the answer's content encoding cannot be looked into",
             )
         })??;
+        let body = Box::pin(errand.read(&mut head, body)).await?;
 
         if head.status == StatusCode::SWITCHING_PROTOCOLS {
             if !websocket {

@@ -1,5 +1,6 @@
 //! What a layer says, before any of it is compiled.
 
+mod agents;
 mod reader;
 
 use std::collections::BTreeMap;
@@ -8,8 +9,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::glob::Word;
 use crate::limits::Limits;
-use crate::quota::Quota;
+use crate::models::{Format, Price};
+use crate::net::Pattern;
+use crate::quota::{Quota, Resource};
 use crate::rule::Source;
 use crate::{Error, Key, Origin, Rule};
 
@@ -84,6 +88,10 @@ pub struct Document {
     pub publish: Option<Vec<(u16, Origin)>>,
     pub secrets: Vec<WrittenSecret>,
     pub quotas: Vec<Quota>,
+    pub pool: Option<String>,
+    pub asks_at_cap: Option<bool>,
+    pub model_hosts: Vec<(Pattern, Format)>,
+    pub prices: Vec<(Word, Price)>,
     pub known_keys: Option<(bool, Origin)>,
     pub scan_responses: Option<bool>,
     pub limits: Limits,
@@ -116,8 +124,12 @@ impl Document {
         if let Some(ports) = child.publish {
             self.publish.get_or_insert_default().extend(ports);
         }
-        self.quotas.retain(|old| child.quotas.iter().all(|new| new.resource != old.resource));
+        self.quotas.retain(|old| child.quotas.iter().all(|new| new.name() != old.name()));
         self.quotas.extend(child.quotas);
+        self.pool = child.pool.or(self.pool.take());
+        self.asks_at_cap = child.asks_at_cap.or(self.asks_at_cap);
+        self.model_hosts.extend(child.model_hosts);
+        self.prices.extend(child.prices);
         for new in child.secrets {
             let Some(old) = self.secrets.iter_mut().find(|old| old.name == new.name) else {
                 self.secrets.push(new);
@@ -127,6 +139,16 @@ impl Document {
                 (new.from.or(old.from.take()), new.expose.or(old.expose), new.ttl.or(old.ttl));
             old.hosts.extend(new.hosts);
         }
+    }
+
+    /// The quotas, with the settings that apply to them all.
+    pub fn quotas_in_force(&self) -> impl Iterator<Item = Quota> {
+        self.quotas.iter().map(|quota| {
+            // Bytes and requests are counted where nothing can wait for an answer.
+            let can_wait = ![Resource::Upload, Resource::Requests].contains(&quota.resource);
+            let asks = self.asks_at_cap == Some(true) && quota.window.is_none() && can_wait;
+            Quota { pool: self.pool.clone(), asks, ..quota.clone() }
+        })
     }
 
     pub fn list(&self, key: Key) -> impl DoubleEndedIterator<Item = &Rule> {

@@ -14,7 +14,7 @@ use crate::text::closest;
 use crate::{Error, Key, Origin, Rule};
 
 /// Every key that is not a [`Key`].
-pub const SETTINGS: [&str; 22] = [
+pub const SETTINGS: [&str; 30] = [
     "version",
     "extends",
     "mode",
@@ -28,6 +28,14 @@ pub const SETTINGS: [&str; 22] = [
     "content.responses",
     "limits.upload",
     "limits.requests",
+    "limits.tokens",
+    "limits.spend",
+    "limits.tool_calls",
+    "limits.pool",
+    "limits.at_cap",
+    "models.hosts",
+    "models.prices",
+    "tools.limits",
     "limits.time",
     "limits.memory",
     "limits.cpus",
@@ -39,14 +47,25 @@ pub const SETTINGS: [&str; 22] = [
     "approvals.prompt",
 ];
 
-const SECTIONS: [&str; 10] =
-    ["files", "exec", "net", "env", "git", "content", "limits", "record", "approvals", "expect"];
+const SECTIONS: [&str; 12] = [
+    "files",
+    "exec",
+    "net",
+    "env",
+    "git",
+    "content",
+    "models",
+    "tools",
+    "limits",
+    "record",
+    "approvals",
+    "expect",
+];
 
 /// Keys of the language that this version cannot enforce, and so refuses.
-const NOT_BUILT: [&str; 6] =
-    ["limits.tokens", "limits.spend", "limits.tool_calls", "models", "tools", "after"];
+const NOT_BUILT: [&str; 1] = ["after"];
 
-type Value<'a> = Spanned<DeValue<'a>>;
+pub(super) type Value<'a> = Spanned<DeValue<'a>>;
 
 pub fn read(source: &Arc<Source>) -> Result<Document, Error> {
     let mut reader = Reader { source, document: Document::default() };
@@ -67,13 +86,13 @@ pub fn read(source: &Arc<Source>) -> Result<Document, Error> {
     Ok(reader.document)
 }
 
-struct Reader<'a> {
+pub(super) struct Reader<'a> {
     source: &'a Arc<Source>,
-    document: Document,
+    pub(super) document: Document,
 }
 
 impl Reader<'_> {
-    fn origin(&self, span: std::ops::Range<usize>) -> Origin {
+    pub(super) fn origin(&self, span: std::ops::Range<usize>) -> Origin {
         Origin { source: self.source.clone(), span }
     }
 
@@ -117,12 +136,20 @@ impl Reader<'_> {
                 self.document.known_keys = Some((self.boolean(name, value)?, origin))
             }
             "content.responses" => self.document.scan_responses = Some(self.boolean(name, value)?),
-            "limits.upload" => {
-                self.document.quotas.push(self.quota(Resource::Upload, value, origin)?)
+            _ if let Some(resource) = Resource::ALL.into_iter().find(|it| it.key() == name) => {
+                let quota = Quota::parse(resource, amount(value), origin);
+                let (what, example) = resource.syntax();
+                let quota = quota.ok_or_else(|| self.expected(value, name, what, example))?;
+                self.document.quotas.push(quota);
             }
-            "limits.requests" => {
-                self.document.quotas.push(self.quota(Resource::Requests, value, origin)?)
+            "limits.pool" => self.document.pool = Some(self.pool(name, value)?),
+            "limits.at_cap" => {
+                let choices = [("refuse", false), ("ask", true)];
+                self.document.asks_at_cap = Some(self.choice(name, value, &choices)?);
             }
+            "models.hosts" => self.model_hosts(name, value)?,
+            "models.prices" => self.prices(name, value)?,
+            "tools.limits" => self.tool_limits(name, value)?,
             _ if let Some(kind) = Bounded::ALL.into_iter().find(|it| it.key() == name) => {
                 let limit = Limit::parse(kind, amount(value), origin);
                 let (what, example) = kind.syntax();
@@ -178,13 +205,14 @@ impl Reader<'_> {
                 let key = Key::ALL.into_iter().find(|key| key.name() == name);
                 let key = key.ok_or_else(|| unknown(name).at(&origin))?;
                 for item in self.list(name, value)? {
-                    let rule = match item
-                        .get_ref()
-                        .as_table()
-                        .filter(|_| matches!(key, Key::NetAllow | Key::NetAsk | Key::NetDeny))
-                    {
-                        Some(table) => self.rule_for_program(key, item, table)?,
-                        None => self
+                    let rule = match (key, item.get_ref().as_table()) {
+                        (Key::NetAllow | Key::NetAsk | Key::NetDeny, Some(table)) => {
+                            self.rule_for_program(key, item, table)?
+                        }
+                        (Key::ToolAllow | Key::ToolAsk | Key::ToolDeny, Some(table)) => {
+                            self.rule_for_tool(key, item, table)?
+                        }
+                        _ => self
                             .string(name, item)
                             .map(|(entry, origin)| Rule::new(key, &entry, origin))?,
                     };
@@ -196,7 +224,7 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn expected(&self, value: &Value, name: &str, what: &str, example: &str) -> Error {
+    pub(super) fn expected(&self, value: &Value, name: &str, what: &str, example: &str) -> Error {
         Error::new(format!("`{name}` must be {what}"))
             .help(format!("for example: {example}"))
             .at(&self.origin(value.span()))
@@ -210,7 +238,12 @@ impl Reader<'_> {
             .ok_or_else(|| self.expected(value, name, "true or false", &example))
     }
 
-    fn choice<T: Copy>(&self, name: &str, value: &Value, of: &[(&str, T)]) -> Result<T, Error> {
+    pub(super) fn choice<T: Copy>(
+        &self,
+        name: &str,
+        value: &Value,
+        of: &[(&str, T)],
+    ) -> Result<T, Error> {
         let given = value.get_ref().as_str().unwrap_or_default().trim();
         of.iter().find(|(word, _)| *word == given).map(|(_, choice)| *choice).ok_or_else(|| {
             let words = of.iter().map(|(word, _)| *word);
@@ -229,7 +262,7 @@ impl Reader<'_> {
             .ok_or_else(|| self.expected(value, name, "a list", &example()))
     }
 
-    fn string(&self, name: &str, value: &Value) -> Result<(String, Origin), Error> {
+    pub(super) fn string(&self, name: &str, value: &Value) -> Result<(String, Origin), Error> {
         let text = value
             .get_ref()
             .as_str()
@@ -272,19 +305,6 @@ impl Reader<'_> {
         let example = format!("{name} = \"30m\"");
         duration(amount(value))
             .ok_or_else(|| self.expected(value, name, "a number of s, m, h or d", &example))
-    }
-
-    fn quota(&self, resource: Resource, value: &Value, origin: Origin) -> Result<Quota, Error> {
-        let quota = Quota::parse(resource, amount(value), origin);
-        let example = "upload = \"50MiB\", or requests = \"100/hour\"";
-        quota.ok_or_else(|| {
-            self.expected(
-                value,
-                resource.key(),
-                "a whole amount, perhaps per minute, hour or day",
-                example,
-            )
-        })
     }
 
     fn secret(&self, name: &str, origin: Origin, value: &Value) -> Result<WrittenSecret, Error> {
@@ -336,7 +356,7 @@ impl Reader<'_> {
 }
 
 /// The text of a decimal number or a string.
-fn amount<'v>(value: &'v Value) -> &'v str {
+pub(super) fn amount<'v>(value: &'v Value) -> &'v str {
     match value.get_ref() {
         DeValue::Integer(number) if number.radix() == 10 => number.as_str(),
         DeValue::Float(number) => number.as_str(),

@@ -115,6 +115,7 @@ impl Repository {
         let mut add = |negated, path: &Path, beneath: &str| {
             let text = escape(path.as_os_str().as_bytes()) + beneath;
             rules.push(Rule {
+                when: None,
                 key: Key::Readonly,
                 text,
                 negated,
