@@ -193,7 +193,7 @@ fn the_server_is_confined_and_each_call_is_judged_and_recorded() {
         client.call("read_env", json!({ "long": "x".repeat(1 << 20) })).unwrap(),
         "Permission denied"
     );
-    client.finish().says(&["2 tool calls", "3 denials"]);
+    client.finish().says(&["2 tool calls", "tool drop_all"]);
 
     assert_eq!(lab.read("received").lines().count(), 3);
     let calls = recorded(&lab, "tool");

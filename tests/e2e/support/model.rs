@@ -22,7 +22,8 @@ impl Model {
         let seen = requests.clone();
         let server = Server::http(move |line, body| {
             let request: Value = serde_json::from_str(body).unwrap_or_default();
-            seen.lock().unwrap().push(request.clone());
+            // The gateway has connected by the time that it refuses a request.
+            seen.lock().unwrap().extend((!line.is_empty()).then(|| request.clone()));
             if body.contains("slowly") {
                 std::thread::sleep(Duration::from_millis(300));
             }

@@ -96,10 +96,11 @@ impl Reply {
 
     /// Writes what may go on now. Text streams, and a tool call waits for the end of the answer.
     pub fn event(&mut self, event: Event, out: &mut Vec<u8>) -> Result<(), Judgement> {
-        let message = match event.data.as_deref().map(<[u8]>::trim_ascii) {
-            None | Some([]) => Value::Null,
-            Some(data) if data == DONE.as_bytes() => DONE.into(),
-            Some(data) => json::parse(data)
+        let data = event.data.as_deref().unwrap_or_default().trim_ascii();
+        let message = match data {
+            [] => Value::Null,
+            _ if data == DONE.as_bytes() => DONE.into(),
+            _ => json::parse(data)
                 .or_else(|it| self.unreadable(&it.to_string()).map(|()| Value::Null))?,
         };
         let messages = std::slice::from_ref(&message);
@@ -109,7 +110,7 @@ impl Reply {
             return Ok(());
         }
         let waits = !self.held.is_empty() || !self.dialect.calls(messages).is_empty();
-        if !waits || event.data.is_none() || message["type"] == "ping" {
+        if !waits || data.is_empty() || message["type"] == "ping" {
             event.write(out);
             return Ok(());
         }
