@@ -5,6 +5,7 @@
 mod bench;
 mod bench_network;
 mod bench_record;
+mod bench_tools;
 mod bundle;
 mod dist;
 mod ebpf;

@@ -6,6 +6,7 @@ mod cpython;
 mod packages;
 mod programs;
 mod readers;
+mod sdks;
 
 use std::path::{Path, PathBuf};
 
