@@ -3,6 +3,7 @@
 
 mod support;
 
+mod after;
 mod approvals;
 mod content;
 mod control;

@@ -9,6 +9,7 @@ fn each_example_policy_meets_its_own_expectations() {
         include_str!("../../docs/policy.md"),
         include_str!("../../docs/network.md"),
         include_str!("../../docs/control.md"),
+        include_str!("../../docs/after.md"),
         include_str!("../../docs/agents.md"),
     ] {
         let lab = Lab::new();

@@ -40,13 +40,6 @@ fn a_mistake_is_shown_in_place_with_a_suggestion_and_nothing_starts() {
 }
 
 #[test]
-fn a_feature_that_is_not_built_is_refused() {
-    let lab = Lab::new();
-    lab.policy("[[after]]");
-    lab.sh("true").exits(125).says(&["policy.toml:2", "not supported"]);
-}
-
-#[test]
 fn an_empty_allow_list_allows_nothing() {
     let lab = Lab::with_policy(
         "extends = []\nfiles.read = ['/usr', '/bin', '/lib', '/lib64']\nexec.allow = []",

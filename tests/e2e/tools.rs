@@ -13,7 +13,7 @@ const RULES: &str = "tools.allow = ['read_*', 'refund']\ntools.ask = ['write_*']
     tools.deny = [{ tool = 'refund', when = { amount = { gt = 500 } } }]";
 
 /// A client of `agent-run mcp`, which has the shop for its server.
-struct Client {
+pub struct Client {
     child: Child,
     answers: Lines<BufReader<ChildStdout>>,
 }
@@ -36,7 +36,7 @@ fn names(listing: &Value) -> Vec<&str> {
 }
 
 impl Client {
-    fn start(lab: &Lab) -> Client {
+    pub fn start(lab: &Lab) -> Client {
         lab.write("shop.py", include_str!("../fixtures/shop.py"));
         let mut command = lab.agent_run(&["mcp", "--", "python3", "shop.py"]);
         let mut child = command
@@ -67,7 +67,7 @@ impl Client {
     }
 
     /// The tool's text, or else the error's.
-    fn call(&mut self, tool: &str, arguments: Value) -> Result<String, String> {
+    pub fn call(&mut self, tool: &str, arguments: Value) -> Result<String, String> {
         let result = self.exchange(call(1, tool, arguments))["result"].take();
         let text = result["content"][0]["text"].as_str().unwrap().into();
         if result["isError"] == true { Err(text) } else { Ok(text) }

@@ -22,8 +22,10 @@ pub fn check(options: &Options, target: Option<String>, all: bool) -> Result<i32
     // A policy is checked before it is trusted, so that is only worth a mention here.
     let mut warnings = policy.warnings();
     warnings.extend(layers.project.as_ref().and_then(|project| project.check().err()));
-    let all = all || policy.rules.iter().all(|rule| rule.origin.is_builtin());
-    let listed = policy.rules.iter().filter(|rule| all || !rule.origin.is_builtin());
+    let all = all
+        || (policy.rules.iter().all(|rule| rule.origin.is_builtin()) && policy.after.is_empty());
+    let rules = policy.rules.iter().chain(policy.after.iter().flat_map(|block| block.rules()));
+    let listed = rules.clone().filter(|rule| all || !rule.origin.is_builtin());
     let listed: Vec<_> =
         listed.filter_map(|rule| Some((rule, enforcer(rule, &policy, decider)?))).collect();
     let tests: Vec<_> =
@@ -67,7 +69,7 @@ pub fn check(options: &Options, target: Option<String>, all: bool) -> Result<i32
     output.line(format!(
         "{}: {}, {} of {} met, {}",
         if failed.is_empty() { "ok" } else { "failed" },
-        count(policy.rules.len() as u64 - tests.len() as u64, "rule"),
+        count(rules.count() as u64 - tests.len() as u64, "rule"),
         tests.len() - failed.len(),
         count(tests.len() as u64, "expectation"),
         count(warnings.len() as u64, "warning"),
@@ -86,6 +88,7 @@ fn enforcer(rule: &Rule, policy: &Policy, decider: Kind) -> Option<&'static str>
         Key::Deny if hooked => "eBPF, broker",
         Key::ExecDeny if hooked && !rule.text.contains(' ') => "eBPF, broker",
         Key::Deny | Key::Readonly | Key::ExecAllow | Key::ExecAsk | Key::ExecDeny => "broker",
+        Key::Ask if rule.role.is_some() => "broker",
         Key::Ask => "mounts, Landlock, broker",
         Key::Private | Key::Cache => "mounts",
         Key::NetAllow | Key::NetDeny if rule.text.contains("unix:") => "broker",

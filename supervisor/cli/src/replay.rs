@@ -45,10 +45,19 @@ pub fn replay(options: &Options, policy: String, which: &Runs) -> Result<i32> {
             policies.insert(workspace.clone(), (compile(workspace.into())?, HashMap::new()));
         }
         let Some((policy, answers)) = policies.get_mut(workspace) else { continue };
+        let progress = policy.supposed_progress();
+        progress.suppose(0);
         source.events(
             &Filter { run: Some(run.start.id.clone()), ..filter.clone() },
             |recorded| {
                 let event = recorded.event;
+                // The only trace of a read, unless all are recorded.
+                if let (Action::After, Some(path)) =
+                    (event.action, event.target.strip_prefix("read "))
+                {
+                    progress
+                        .suppose(progress.in_force() | policy.files.triggered_by(path.as_ref()));
+                }
                 let Some(question) = event.question(&policy.context) else { return Ok(()) };
                 judged += u64::from(event.count);
                 // A rename or a link needs write on both names.
@@ -71,9 +80,12 @@ pub fn replay(options: &Options, policy: String, which: &Runs) -> Result<i32> {
                 {
                     let program = matches!(event.action, Action::Connect | Action::Request)
                         .then(|| event.program.clone());
-                    let now = answers
-                        .entry((event.action, target.clone(), program))
-                        .or_insert_with(|| policy.rejudge(&question));
+                    let (now, blocks) = answers
+                        .entry((event.action, target.clone(), program, progress.in_force()))
+                        .or_insert_with(|| {
+                            (policy.rejudge(&question), policy.triggered_by(&question))
+                        });
+                    progress.suppose(progress.in_force() | if now.allowed { *blocks } else { 0 });
                     if now.verdict() != event.verdict {
                         let key = (
                             std::cmp::Reverse(now.verdict()),

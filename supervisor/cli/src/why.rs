@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use agent_run_policy::{Action, Question, tool_words};
+use agent_run_policy::{Action, Judgement, Question, Verdict, tool_words};
 use agent_run_recorder::text;
 use anyhow::Result;
 use serde_json::json;
@@ -32,17 +32,23 @@ pub fn why(options: &Options, question: Why, program: Option<PathBuf>) -> Result
     let (policy, _) = recipe(options)?.trusted_policy()?;
     let (mut output, mut all_allowed) = (Output::new(), true);
     for words in targets {
-        let judgement = policy.answer(
-            &Question::new(action, &words, &policy.context.cwd, &policy.context)?
-                .for_program(program.clone()),
-        );
+        let question = Question::new(action, &words, &policy.context.cwd, &policy.context)?
+            .for_program(program.clone());
+        let judgement = policy.answer(&question);
+        let later = policy.later_answers(&question, &judgement);
+        let sets_off =
+            if judgement.verdict() == Verdict::Deny { 0 } else { policy.triggered_by(&question) };
+        let sets_off: Vec<_> = policy.blocks(sets_off).map(|block| block.judgement()).collect();
         let (target, verdict) =
             (text(words.join(" ".as_ref()).as_encoded_bytes()), judgement.verdict());
         let enforced = judgement.allowed || judgement.blocks(policy.audits());
         all_allowed &= judgement.allowed;
         if options.json {
             let (rule, reason, fix) = (judgement.rule, judgement.reason, judgement.fix);
-            output.json(&json!({ "action": action, "target": target, "verdict": verdict, "enforced": enforced, "rule": rule, "reason": reason, "fix": fix }))?;
+            let brief = |it: &Judgement| json!({ "verdict": it.verdict(), "rule": it.rule, "reason": it.reason });
+            let after: Vec<_> = later.iter().map(brief).collect();
+            let triggers: Vec<_> = sets_off.iter().map(|it| &it.rule).collect();
+            output.json(&json!({ "action": action, "target": target, "verdict": verdict, "enforced": enforced, "rule": rule, "reason": reason, "fix": fix, "after": after, "triggers": triggers }))?;
             continue;
         }
         output.line(format!(
@@ -53,6 +59,12 @@ pub fn why(options: &Options, question: Why, program: Option<PathBuf>) -> Result
         for line in explanation(&judgement.rule, &judgement.reason, judgement.fix.as_deref()) {
             output.line(format!("    {line}"))?;
         }
+        for it in &later {
+            output.line(format!("    {}: {} {}", it.rule, it.verdict().name(), it.reason))?;
+        }
+        sets_off
+            .iter()
+            .try_for_each(|it| output.line(format!("    {}: {}", it.rule, it.reason)))?;
     }
     output.finish(all_allowed)
 }

@@ -41,6 +41,14 @@ pub enum Opening {
     Always,
 }
 
+/// What has come between a connection's last verdict and the next.
+#[derive(Clone, Copy)]
+enum Since {
+    Dial,
+    Trigger,
+    Reload,
+}
+
 /// A connection, as one policy sees it.
 pub struct Connection {
     pub(crate) gateway: Arc<Gateway>,
@@ -91,6 +99,10 @@ impl Connection {
             }
         })?;
         let address = (!route.proxied).then(|| upstream.peer_addr()).transpose()?;
+        match gateway.policy.net.triggered_by(&destination, address, &client) {
+            0 => {}
+            blocks => witness.trigger(blocks, Action::Connect, &target),
+        }
         let passage =
             Passage::new(witness, executables, target, route.judgement, address, approved);
         Ok((Connection::new(gateway, destination, passage), upstream))
@@ -135,11 +147,13 @@ impl Connection {
         if is_answered { judgement.approved() } else { judgement }
     }
 
-    /// Why a connection that an earlier policy let through cannot stay open under this one.
-    fn objection(&self) -> Option<Judgement> {
+    /// Why a connection that earlier rules let through cannot stay open under these.
+    fn objection(&self, since: Since) -> Option<Judgement> {
         let (policy, Destination { host, .. }) = (&self.gateway.policy, &self.destination);
-        let mut judgement = policy.net.judge(&self.destination, &self.client);
-        if judgement.asks && self.passage.approved.is_some() {
+        let mut judgement = self.settled(policy.net.judge(&self.destination, &self.client));
+        // The rule that asked may be on another line now.
+        if judgement.asks && self.passage.approved.is_some() && self.gateway.blocks_in_force() == 0
+        {
             judgement = judgement.approved();
         }
         let of_address = match (host, self.passage.address) {
@@ -148,10 +162,16 @@ impl Connection {
             }
             _ => None,
         };
-        let is_watched = self.opening > Opening::No || self.gateway.meters.count(Resource::Upload);
+        let is_watched = match since {
+            Since::Dial => false,
+            Since::Trigger => policy.net.may_narrow_requests(&self.destination),
+            Since::Reload => {
+                self.opening > Opening::No || self.gateway.meters.count(Resource::Upload)
+            }
+        };
         let unjudged = (is_watched && !self.passage.is_between_requests()).then(|| {
             Judgement::wall(
-                "the new policy cannot judge what was begun on it; it has to be made again",
+                "the new rules cannot judge what was begun on it; it has to be made again",
             )
         });
         Some(judgement)
@@ -160,14 +180,15 @@ impl Connection {
             .or(unjudged)
     }
 
-    /// Ends when a reload has put an end to the connection.
+    /// Ends when a reload or a trigger has put an end to the connection.
     async fn revocation(self: &Arc<Self>) {
-        let mut reloads = self.gateway.run.latest.subscribe();
+        let (mut changes, mut judged) = (self.gateway.run.latest.subscribe(), self.clone());
+        let mut otherwise = (self.gateway.blocks_in_force() != 0).then_some(Since::Dial);
         loop {
-            let latest = self.latest();
-            if let Some(objection) =
-                (!Arc::ptr_eq(&latest, self)).then(|| latest.objection()).flatten()
-            {
+            let latest = judged.latest();
+            let since = if Arc::ptr_eq(&latest, &judged) { otherwise } else { Some(Since::Reload) };
+            (judged, otherwise) = (latest, Some(Since::Trigger));
+            if let Some(objection) = since.and_then(|since| judged.objection(since)) {
                 return self.passage.witness.saw(
                     Action::Close,
                     &self.destination.to_string(),
@@ -175,7 +196,7 @@ impl Connection {
                     Detail::default(),
                 );
             }
-            _ = reloads.changed().await;
+            _ = changes.changed().await;
         }
     }
 

@@ -52,12 +52,13 @@ impl Gateway {
     ) {
         let (inside, target) = (Arc::new(inside), format!("udp:{destination}"));
         let (mut flows, mut datagram) = (HashMap::<SocketAddr, Flow>::new(), vec![0; MAX_DATAGRAM]);
-        let mut judge = self.clone();
+        let (mut judge, mut blocks) = (self.clone(), 0);
         let saw = |judgement| witness.saw(Action::Connect, &target, judgement, Detail::default());
         loop {
             let Ok((len, sender)) = inside.recv_from(&mut datagram).await else { continue };
             let gateway = self.latest();
-            if !Arc::ptr_eq(&std::mem::replace(&mut judge, gateway.clone()), &gateway) {
+            if !Arc::ptr_eq(&judge, &gateway) || blocks != gateway.blocks_in_force() {
+                (judge, blocks) = (gateway.clone(), gateway.blocks_in_force());
                 flows.drain().for_each(|(_, flow)| flow.answers.abort());
             }
             if flows.get(&sender).is_none_or(|flow| flow.answers.is_finished()) {
@@ -75,6 +76,14 @@ impl Gateway {
                 else {
                     continue;
                 };
+                match gateway.policy.net.triggered_by(
+                    &destination,
+                    addresses.first().copied(),
+                    &Client::default(),
+                ) {
+                    0 => {}
+                    blocks => witness.trigger(blocks, Action::Connect, &target),
+                }
                 flows.retain(|_, flow| !flow.answers.is_finished());
                 if flows.len() == MAX_FLOWS {
                     flows.drain().for_each(|(_, flow)| flow.answers.abort());

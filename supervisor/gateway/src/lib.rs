@@ -34,6 +34,7 @@ use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 
+use agent_run_policy::after::Blocks;
 use agent_run_policy::net::{Destination, Host};
 use agent_run_policy::{Judgement, Policy, lock};
 use agent_run_recorder::{Action, Consumption, Detail};
@@ -70,15 +71,8 @@ pub trait Witness: Send + Sync {
         judgement: Judgement,
     ) -> Pin<Box<dyn Future<Output = bool> + Send + 'a>>;
 
-    /// Every call of a `tool` that is let through comes here in place of `saw`, and none of its
-    /// bytes go on until this is done.
-    fn release_tool<'a>(
-        &'a self,
-        tool: &'a str,
-        target: &'a str,
-        judgement: Judgement,
-        detail: Detail,
-    ) -> Pin<Box<dyn Future<Output = ()> + Send + 'a>>;
+    /// Returns once `blocks`, which are not none, are in force.
+    fn trigger(&self, blocks: Blocks, action: Action, target: &str);
 }
 
 /// The gateway under one policy. A reload makes another.
@@ -146,6 +140,15 @@ impl Gateway {
         let gateway = Arc::new(self);
         gateway.run.latest.send_replace(Some(gateway.clone()));
         gateway
+    }
+
+    /// Has every open connection judged again, by the same policy.
+    pub fn narrowed(&self) {
+        self.run.latest.send_modify(|_| {});
+    }
+
+    fn blocks_in_force(&self) -> Blocks {
+        self.policy.progress().map_or(0, |it| it.in_force())
     }
 
     fn latest(self: &Arc<Self>) -> Arc<Gateway> {

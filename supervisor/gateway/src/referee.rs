@@ -101,7 +101,11 @@ impl Referee {
         }
         let detail = Detail { via: Some(via), ..Detail::default() };
         lock(&self.gateway.run.consumption).add(&detail, 1);
-        self.witness.release_tool(tool, shown(&target), judgement, detail).await;
+        self.witness.saw(Action::Tool, shown(&target), judgement, detail);
+        match self.gateway().policy.tools.triggered_by(tool, arguments) {
+            0 => {}
+            blocks => self.witness.trigger(blocks, Action::Tool, shown(&target)),
+        }
         Ok(())
     }
 }

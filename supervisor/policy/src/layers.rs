@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
+use crate::after::{Block, MAX_BLOCKS};
 use crate::document::Document;
 use crate::glob::expand_literal;
 use crate::rule::{Source, SourceKind};
@@ -115,10 +116,16 @@ impl Layers {
             document.merge(Document::parse(&source)?);
             sources.push(source);
         }
-        if let Some(rule) = document.rules.get(MAX_RULES) {
+        let conditional = document.after.iter().flat_map(Block::rules);
+        if let Some(rule) = document.rules.iter().chain(conditional).nth(MAX_RULES) {
             return Err(too_big(format!("more than {MAX_RULES} rules")).at(&rule.origin));
         }
         let ceiling = load_ceiling(context, &mut sources)?;
+        if let Some(block) = document.after.iter().chain(&ceiling.after).nth(MAX_BLOCKS) {
+            return Err(
+                too_big(format!("more than {MAX_BLOCKS} [[after]] blocks")).at(&block.origin)
+            );
+        }
         Ok(Layers { document, ceiling, sources, project })
     }
 

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod after;
 mod automaton;
 pub mod content;
 mod context;

@@ -11,7 +11,7 @@ use crate::{Error, Judgement, Key, Rule};
 pub(crate) struct Names(Vec<Lists>);
 
 #[derive(Debug)]
-struct Lists {
+pub(crate) struct Lists {
     entries: Vec<(Word, Rule)>,
     allow: Key,
     /// The `ask` and `deny` lists, if the section has those.
@@ -27,21 +27,7 @@ impl Names {
         allow: Key,
         others: Option<[Key; 2]>,
     ) -> Result<Names, Error> {
-        let lists = |(document, firm): (&Document, bool)| {
-            let is_ours =
-                |it: &&Rule| it.key == allow || others.is_some_and(|keys| keys.contains(&it.key));
-            let entries = document.rules.iter().filter(is_ours).map(|rule| {
-                Ok((Word::parse(&rule.text).map_err(|error| error.at(&rule.origin))?, rule.clone()))
-            });
-            let cited = document.declared(allow).map(ToString::to_string);
-            Ok(Lists {
-                entries: entries.collect::<Result<_, Error>>()?,
-                allow,
-                others,
-                cited,
-                firm,
-            })
-        };
+        let lists = |(document, firm)| Lists::compile(document, firm, allow, others);
         [(own, false), (ceiling, true)].into_iter().map(lists).collect::<Result<_, _>>().map(Names)
     }
 
@@ -60,7 +46,22 @@ impl Names {
 }
 
 impl Lists {
-    fn judge(&self, name: &str, arguments: Option<&Value>) -> Option<Judgement> {
+    pub fn compile(
+        document: &Document,
+        firm: bool,
+        allow: Key,
+        others: Option<[Key; 2]>,
+    ) -> Result<Lists, Error> {
+        let is_ours =
+            |it: &&Rule| it.key == allow || others.is_some_and(|keys| keys.contains(&it.key));
+        let entries = document.rules.iter().filter(is_ours).map(|rule| {
+            Ok((Word::parse(&rule.text).map_err(|error| error.at(&rule.origin))?, rule.clone()))
+        });
+        let cited = document.declared(allow).map(ToString::to_string);
+        Ok(Lists { entries: entries.collect::<Result<_, Error>>()?, allow, others, cited, firm })
+    }
+
+    pub fn judge(&self, name: &str, arguments: Option<&Value>) -> Option<Judgement> {
         let applies = |rule: &Rule| match (&rule.when, arguments) {
             (None, _) => true,
             (Some(when), Some(arguments)) => when.hold(arguments, !rule.loosens()),

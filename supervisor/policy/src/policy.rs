@@ -9,6 +9,7 @@ use std::sync::Arc;
 use agent_run_matcher::{Access, Ruling};
 use serde::{Deserialize, Serialize};
 
+use crate::after::Block;
 use crate::content::ContentRules;
 use crate::exec::ExecRules;
 use crate::files::grant::{
@@ -41,6 +42,9 @@ pub struct Policy {
     pub net: NetRules,
     #[serde(skip)]
     pub view: Arc<View>,
+    /// The user's, then the host's.
+    #[serde(skip)]
+    pub after: Vec<Block>,
     #[serde(skip)]
     pub secrets: Vec<Secret>,
     #[serde(skip)]
@@ -157,6 +161,7 @@ impl Policy {
             env: env::compile(documents, &secrets, &view, &context)?,
             expectations: expectations.collect::<Result<_, _>>()?,
             rules: document.rules.iter().chain(&ceiling.rules).cloned().collect(),
+            after: document.after.iter().chain(&ceiling.after).cloned().collect(),
             exec,
             net,
             secrets,
@@ -187,7 +192,9 @@ impl Policy {
     /// Whether the broker must see every read, whichever decider is in use: a hook can neither hold
     /// a call nor promise to report it.
     pub fn holds_reads(&self) -> bool {
-        self.on_violation != OnViolation::Deny || self.level == Level::All || self.files.asks()
+        self.on_violation != OnViolation::Deny
+            || self.level == Level::All
+            || self.files.holds_reads()
     }
 
     /// The client that runs any of these executables.
@@ -216,7 +223,10 @@ impl Policy {
 
     /// Whether anything may be asked of a person.
     pub fn asks(&self) -> bool {
-        self.rules.iter().any(|rule| rule.key.asks())
+        self.rules
+            .iter()
+            .chain(self.after.iter().flat_map(Block::rules))
+            .any(|rule| rule.key.asks())
             || self.quotas.iter().any(|quota| quota.asks)
             || self.tools.are_mentioned()
     }

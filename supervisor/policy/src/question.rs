@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use crate::after::Blocks;
 use crate::exec::{DEFAULT_PATH, HEAD_LEN, Program, find_program, is_program};
 use crate::glob::expand_literal;
-use crate::net::{Destination, Host, Pattern, UrlPath};
+use crate::net::{Client, Destination, Host, Pattern, UrlPath};
 use crate::resolve::{Kind, Resolved, Resolver};
 use crate::{Access, Action, Context, Error, Judgement, Key, Policy, Rule, Verdict};
 
@@ -196,17 +197,14 @@ impl Policy {
             Question::File(access, path) => {
                 self.answer_file(&resolver.resolve(path).path, *access, &resolver)
             }
-            Question::Exec(program, args) => self.answer_exec(program, args, &resolver, false),
+            Question::Exec(program, args) => self.answer_exec(program, args, &resolver, false).0,
             Question::Socket(path) => self.net.judge_unix(&resolver.resolve(path).path),
             Question::Model(model) => self.models.judge(model),
             Question::Tool(tool, arguments) => self.tools.judge(tool, arguments),
             Question::Datagram(destination) => self.net.judge_udp(destination),
             Question::Connect(destination, program)
             | Question::Request { destination, program, .. } => {
-                let paths = program
-                    .iter()
-                    .flat_map(|name| chain(&self.locate_program(name, &resolver), &resolver));
-                let client = self.net.client(paths.collect(), &self.files);
+                let client = self.named_client(program, &resolver);
                 let judgement = match question {
                     Question::Request { method, path, .. } => {
                         self.net.judge_request(destination, &client, method, path)
@@ -224,12 +222,37 @@ impl Policy {
         }
     }
 
+    fn named_client(&self, program: &Option<PathBuf>, resolver: &Resolver) -> Client {
+        let paths =
+            program.iter().flat_map(|name| chain(&self.locate_program(name, resolver), resolver));
+        self.net.client(paths.collect(), &self.files)
+    }
+
+    /// The blocks that doing this would put in force.
+    pub fn triggered_by(&self, question: &Question) -> Blocks {
+        let resolver = Resolver::default();
+        match question {
+            _ if self.after.is_empty() => 0,
+            Question::File(Access::Read, path) => {
+                self.files.triggered_by(&resolver.resolve(path).path)
+            }
+            Question::Exec(program, args) => self.answer_exec(program, args, &resolver, true).1,
+            Question::Tool(tool, arguments) => self.tools.triggered_by(tool, arguments),
+            Question::Datagram(to) => self.net.triggered_by(to, None, &Client::default()),
+            Question::Connect(destination, program)
+            | Question::Request { destination, program, .. } => {
+                self.net.triggered_by(destination, None, &self.named_client(program, &resolver))
+            }
+            Question::File(..) | Question::Socket(_) | Question::Model(_) => 0,
+        }
+    }
+
     /// The same for something that a run has done. A program that the host does not have, in a
     /// directory that a run has for itself, was the run's own.
     pub fn rejudge(&self, question: &Question) -> Judgement {
         match question {
             Question::Exec(program, args) => {
-                self.answer_exec(program, args, &Resolver::default(), true)
+                self.answer_exec(program, args, &Resolver::default(), true).0
             }
             other => self.answer(other),
         }
@@ -304,7 +327,7 @@ impl Policy {
         args: &[OsString],
         resolver: &Resolver,
         has_run: bool,
-    ) -> Judgement {
+    ) -> (Judgement, Blocks) {
         let called = self.locate_program(program, resolver);
         let look = |called: &OsStr| {
             let paths = chain(&self.context.cwd.join(called), resolver);
@@ -323,7 +346,7 @@ impl Policy {
         };
         self.exec
             .judge(called.as_os_str(), args.to_vec(), &self.files, look)
-            .map_or_else(|hidden| hidden, |it| it.judgement)
+            .map_or_else(|hidden| (hidden, 0), |it| (it.judgement, it.triggers))
     }
 }
 

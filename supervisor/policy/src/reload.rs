@@ -14,7 +14,15 @@ impl Policy {
             self.room_for(&planned).map(|()| self.view.clone())
         })?;
         let datagrams = |it: &Policy| it.net.datagram_grants().into_iter().map(|(to, _)| to);
+        // A block that is in force is known by its place.
+        let triggers = |it: &Policy| -> Vec<Vec<_>> {
+            it.after
+                .iter()
+                .map(|block| block.triggers.rules.iter().map(ToString::to_string).collect())
+                .collect()
+        };
         let fixed = [
+            (triggers(&next) != triggers(self), "the triggers of [[after]]"),
             (next.env != self.env, "the command's environment, or its secrets' names"),
             (next.net.published != self.net.published, "the published ports"),
             (!datagrams(&next).eq(datagrams(self)), "the UDP grants"),
@@ -22,6 +30,7 @@ impl Policy {
         if let Some((_, what)) = fixed.into_iter().find(|(changed, _)| *changed) {
             return Err(needs_restart(format!("{what} cannot change during a run")));
         }
+        self.progress().into_iter().for_each(|progress| next.follow(progress));
         // What is mounted and no longer granted is an exception like any other.
         let withdrawn =
             |(path, _): (&Path, _)| !next.files.ruling(path, Access::Read, false).allowed;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::after::{EFFECTS, Role, TRIGGERS};
 use crate::tools::Conditions;
 
 /// The text of one layer.
@@ -205,6 +206,8 @@ pub struct Rule {
     /// The only arguments that a tool entry is about.
     #[serde(skip)]
     pub when: Option<Arc<Conditions>>,
+    /// Set within `[[after]]`.
+    pub role: Option<Role>,
     pub origin: Origin,
 }
 
@@ -218,6 +221,7 @@ impl Rule {
             negated: text.len() < entry.len(),
             program: None,
             when: None,
+            role: None,
             origin,
         }
     }
@@ -245,7 +249,15 @@ impl fmt::Display for Rule {
             return f.write_str(&self.text);
         }
         let entry = format!("{}{}", if self.negated { "!" } else { "" }, self.text);
-        write!(f, "{} {}", self.key.name(), crate::text::toml_string(&entry))?;
+        let name = |names: &[(&'static str, Key)]| {
+            names.iter().find(|it| it.1 == self.key).map_or("", |it| it.0)
+        };
+        match &self.role {
+            None => f.write_str(self.key.name()),
+            Some(Role::Trigger) => write!(f, "after.{}", name(&TRIGGERS)),
+            Some(Role::Effect(phrase)) => write!(f, "{phrase}: {}", name(&EFFECTS)),
+        }?;
+        write!(f, " {}", crate::text::toml_string(&entry))?;
         self.when.iter().try_for_each(|when| write!(f, " when {when}"))?;
         self.program.iter().try_for_each(|program| write!(f, " for {program}"))
     }

@@ -124,6 +124,8 @@ actions! {
     Close "close",
     /// A secret's value went into a request.
     Secret "secret",
+    /// An `[[after]]` block came into force. The target is the action and target that set it off.
+    After "after",
     Pause "pause",
     Resume "resume",
     Kill "kill",
@@ -291,7 +293,8 @@ impl Event {
     /// What a policy would be asked, if this is a verdict that its lists alone gave. A wall, a limit,
     /// a content rule or a person may decide otherwise each time.
     pub fn question(&self, context: &Context) -> Option<Question> {
-        const BY_LISTS: [&str; 11] = [
+        const BY_LISTS: [&str; 12] = [
+            "after ",
             "files.",
             "exec.",
             "net.",

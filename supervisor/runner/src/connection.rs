@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use agent_run_gateway::{Connection, Witness};
+use agent_run_policy::after::Blocks;
 use agent_run_policy::{Judgement, OnViolation};
 use agent_run_recorder::{Action, Detail};
 use agent_run_sandbox::{Actor, Channel, Executables};
@@ -56,14 +57,8 @@ impl Witness for Watcher {
         Box::pin(self.0.ask(&self.1, action, target.as_bytes(), judgement))
     }
 
-    fn release_tool<'a>(
-        &'a self,
-        _tool: &'a str,
-        target: &'a str,
-        judgement: Judgement,
-        detail: Detail,
-    ) -> Pin<Box<dyn Future<Output = ()> + Send + 'a>> {
-        Box::pin(async move { self.saw(Action::Tool, target, judgement, detail) })
+    fn trigger(&self, blocks: Blocks, action: Action, target: &str) {
+        self.0.trigger(&self.1, blocks, action, target.as_bytes());
     }
 }
 

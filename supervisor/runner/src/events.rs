@@ -8,6 +8,7 @@ use std::path::Path;
 use agent_run_gateway::Secrets;
 use agent_run_matcher::Ruling;
 use agent_run_matcher::event::{Denial, hook};
+use agent_run_policy::after::Blocks;
 use agent_run_policy::files::PROBE;
 use agent_run_policy::{Access, Action as Judged, Judgement, OnViolation, lock, printable};
 use agent_run_recorder::{Action, Detail, Event, PolicyText, Redactor, Verdict, text};
@@ -142,6 +143,24 @@ impl Observer {
         self.pen.write(event);
         if let Some((call, what)) = violation {
             _ = self.alarm.send(&Alarm::Violation(what), &[call.as_fd()]);
+        }
+    }
+
+    /// Puts `[[after]]` blocks in force, since `actor` is about to do this.
+    pub fn trigger(&self, actor: &Actor, blocks: Blocks, action: Action, target: &[u8]) {
+        let gateway = self.gateway();
+        let Some(progress) = gateway.policy.progress().filter(|_| blocks != 0) else { return };
+        let new = progress.fire(blocks, || {
+            self.approvals.forget();
+            gateway.narrowed();
+        });
+        for block in gateway.policy.blocks(new) {
+            let event = self.event(actor, action, target, block.judgement(), Detail::default());
+            self.pen.write(Event {
+                action: Action::After,
+                target: format!("{action} {}", event.target),
+                ..event
+            });
         }
     }
 

@@ -189,6 +189,11 @@ fn launch(
         .zip(master)
         .map(|(terminal, master)| terminal.relay(master, &observer))
         .transpose()?;
+    if let Some(path) = &policy.context.stdin {
+        let (blocks, target) =
+            (policy.files.triggered_by(path), path.as_os_str().as_encoded_bytes());
+        observer.trigger(&Default::default(), blocks, agent_run_recorder::Action::Read, target);
+    }
     // Before any thread that could get another command in first.
     sandbox.send(&Command::Start);
     if policy.limits.get(Bounded::Time).is_some() {

@@ -153,6 +153,10 @@ impl Observer {
                 };
                 _ = waiting.map(ask)
             }
+            Notice::Trigger { blocks, action, target } => {
+                self.trigger(&actor, blocks, action.into(), &target);
+                _ = waiting.map(|broker| Channel::<i32, ()>::from(broker).send(&0, &[]))
+            }
             Notice::Missing { action, path } => {
                 self.missing(&actor, action, Path::new(&path), waiting)
             }

@@ -139,6 +139,9 @@ pub struct Built {
 /// Starts PID 1, which waits for [`Sandbox::build`]. The caller has one thread.
 pub fn launch(plan: &Plan, cgroup: Option<&File>) -> Result<(Sandbox, Channel<(), Report>)> {
     sys::process::keep_child_statuses()?;
+    if !plan.policy.after.is_empty() {
+        plan.policy.follow(sys::process::shared_progress()?);
+    }
     let (control, init_control) = Channel::pair()?;
     let (reports, init_reports) = Channel::pair()?;
     let mirrors =

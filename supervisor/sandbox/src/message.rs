@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use agent_run_policy::after::Blocks;
 use agent_run_policy::{Action, Judgement};
 use agent_run_recorder::Change;
 use serde::{Deserialize, Serialize};
@@ -87,6 +88,12 @@ pub enum Notice {
         action: Action,
         target: Vec<u8>,
         judgement: Judgement,
+    },
+    /// This is about to happen. The answer is 0, once `blocks` are in force.
+    Trigger {
+        blocks: Blocks,
+        action: Action,
+        target: Vec<u8>,
     },
     /// Nothing is at this path in the run. The walls may be hiding something of the host's.
     Missing {

@@ -1,5 +1,6 @@
 //! What a layer says, before any of it is compiled.
 
+mod after;
 mod agents;
 mod reader;
 
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::after::Block;
 use crate::glob::Word;
 use crate::limits::Limits;
 use crate::models::{Format, Price};
@@ -98,6 +100,7 @@ pub struct Document {
     pub level: Option<Level>,
     pub requires_daemon: Option<(bool, Origin)>,
     pub approvals: Approvals,
+    pub after: Vec<Block>,
 }
 
 impl Document {
@@ -114,6 +117,7 @@ impl Document {
         self.rules.extend(child.rules);
         self.lists.extend(child.lists);
         self.hosts.extend(child.hosts);
+        self.after.extend(child.after);
         self.set.extend(child.set);
         self.known_keys = child.known_keys.or(self.known_keys.take());
         self.scan_responses = child.scan_responses.or(self.scan_responses);

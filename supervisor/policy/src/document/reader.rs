@@ -14,7 +14,8 @@ use crate::text::closest;
 use crate::{Error, Key, Origin, Rule};
 
 /// Every key that is not a [`Key`].
-pub const SETTINGS: [&str; 30] = [
+pub const SETTINGS: [&str; 31] = [
+    "after",
     "version",
     "extends",
     "mode",
@@ -61,9 +62,6 @@ const SECTIONS: [&str; 12] = [
     "approvals",
     "expect",
 ];
-
-/// Keys of the language that this version cannot enforce, and so refuses.
-const NOT_BUILT: [&str; 1] = ["after"];
 
 pub(super) type Value<'a> = Spanned<DeValue<'a>>;
 
@@ -126,6 +124,7 @@ impl Reader<'_> {
                 let choices = [("deny", Deny), ("pause", Pause), ("kill", Kill)];
                 self.document.on_violation = Some(self.choice(name, value, &choices)?);
             }
+            "after" => self.after(value)?,
             "git.identity" => self.document.git_identity = Some(self.boolean(name, value)?),
             "net.hosts" => self.document.hosts = self.pairs(name, value)?,
             "net.publish" => {
@@ -204,24 +203,37 @@ impl Reader<'_> {
             _ => {
                 let key = Key::ALL.into_iter().find(|key| key.name() == name);
                 let key = key.ok_or_else(|| unknown(name).at(&origin))?;
-                for item in self.list(name, value)? {
-                    let rule = match (key, item.get_ref().as_table()) {
-                        (Key::NetAllow | Key::NetAsk | Key::NetDeny, Some(table)) => {
-                            self.rule_for_program(key, item, table)?
-                        }
-                        (Key::ToolAllow | Key::ToolAsk | Key::ToolDeny, Some(table)) => {
-                            self.rule_for_tool(key, item, table)?
-                        }
-                        _ => self
-                            .string(name, item)
-                            .map(|(entry, origin)| Rule::new(key, &entry, origin))?,
-                    };
-                    self.document.rules.push(rule);
-                }
-                self.document.lists.push((key, origin));
+                self.document.merge(self.rules(key, name, origin, value)?);
             }
         }
         Ok(())
+    }
+
+    /// A document with this one list.
+    pub(super) fn rules(
+        &self,
+        key: Key,
+        name: &str,
+        origin: Origin,
+        value: &Value,
+    ) -> Result<Document, Error> {
+        let mut document = Document::default();
+        for item in self.list(name, value)? {
+            let rule = match (key, item.get_ref().as_table()) {
+                (Key::NetAllow | Key::NetAsk | Key::NetDeny, Some(table)) => {
+                    self.rule_for_program(key, item, table)?
+                }
+                (Key::ToolAllow | Key::ToolAsk | Key::ToolDeny, Some(table)) => {
+                    self.rule_for_tool(key, item, table)?
+                }
+                _ => {
+                    self.string(name, item).map(|(entry, origin)| Rule::new(key, &entry, origin))?
+                }
+            };
+            document.rules.push(rule);
+        }
+        document.lists.push((key, origin));
+        Ok(document)
     }
 
     pub(super) fn expected(&self, value: &Value, name: &str, what: &str, example: &str) -> Error {
@@ -365,10 +377,6 @@ pub(super) fn amount<'v>(value: &'v Value) -> &'v str {
 }
 
 fn unknown(name: &str) -> Error {
-    if NOT_BUILT.contains(&name) {
-        return Error::new(format!("`{name}` is not supported by this version of agent-run"))
-            .help("remove it: a policy is refused rather than enforced in part");
-    }
     let (section, word) = name.rsplit_once('.').unwrap_or(("", name));
     let known = || SETTINGS.into_iter().chain(SECTIONS).chain(Key::ALL.map(Key::name));
     let split = |name: &'static str| name.rsplit_once('.').unwrap_or(("", name));

@@ -13,6 +13,7 @@ pub(crate) use rule::{ExecRule, find_program, is_program, spell_program};
 
 use serde::{Deserialize, Serialize};
 
+use crate::after::{Blocks, Staged};
 use crate::document::Document;
 use crate::files::grant::WritableTrees;
 use crate::files::{FileRules, Listed};
@@ -43,10 +44,12 @@ pub struct Outcome {
     pub subject: Invocation,
     /// What the kernel will load.
     pub image: Invocation,
+    /// The blocks that must be in force before it runs.
+    pub triggers: Blocks,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-struct Lists {
+pub(crate) struct Lists {
     /// `None` where the host's policy has no such list.
     allow: Option<Vec<ExecRule>>,
     ask: Vec<ExecRule>,
@@ -59,6 +62,7 @@ struct Lists {
 pub struct ExecRules {
     own: Lists,
     ceiling: Lists,
+    pub(crate) after: Staged<Lists>,
 }
 
 impl ExecRules {
@@ -68,7 +72,7 @@ impl ExecRules {
         resolver: &Resolver,
         trees: &WritableTrees,
     ) -> Result<ExecRules, Error> {
-        let lists = |document: &Document, firm: bool| {
+        let lists = |document: &Document, firm: bool, must_allow: bool| {
             let list = |key| {
                 let parse = |rule: &Rule| {
                     ExecRule::parse(rule, context, resolver, trees)
@@ -76,7 +80,7 @@ impl ExecRules {
                 };
                 document.list(key).map(parse).collect::<Result<Vec<_>, _>>()
             };
-            let binds = !firm || document.declared(Key::ExecAllow).is_some();
+            let binds = must_allow || document.declared(Key::ExecAllow).is_some();
             let allow = binds.then(|| list(Key::ExecAllow)).transpose()?;
             Ok::<_, Error>(Lists {
                 allow,
@@ -86,48 +90,36 @@ impl ExecRules {
                 firm,
             })
         };
-        Ok(ExecRules { own: lists(own, false)?, ceiling: lists(ceiling, true)? })
+        let after = Staged::compile([own, ceiling], |document, firm| lists(document, firm, false))?;
+        Ok(ExecRules {
+            own: lists(own, false, true)?,
+            ceiling: lists(ceiling, true, false)?,
+            after,
+        })
     }
 
-    /// The entries that make a program's file unreadable, and those that lift them. A program that
-    /// may run with some arguments has to stay readable.
     pub(crate) fn denied_programs(&self) -> Vec<Listed> {
-        let sides = [
-            (&self.own, List::Program, List::ProgramName),
-            (&self.ceiling, List::CeilingProgram, List::CeilingProgramName),
-        ];
-        let mut listed = Vec::new();
-        for (lists, by_path, by_name) in sides {
-            for it in lists.deny.iter().filter(|it| it.words.is_empty() || it.rule.negated) {
-                let names =
-                    it.name.iter().flat_map(|name| &name.0).map(|name| PathGlob::named(name));
-                listed.push(Listed {
-                    list: by_name,
-                    rule: it.rule.clone(),
-                    globs: names.collect(),
-                });
-                listed.push(Listed {
-                    list: by_path,
-                    rule: it.rule.clone(),
-                    globs: it.paths.clone(),
-                });
-            }
-        }
-        listed
+        [&self.own, &self.ceiling].into_iter().flat_map(Lists::denied_programs).collect()
+    }
+
+    /// The same for each block's triggers and effects, in turn.
+    pub(crate) fn denied_later(&self) -> impl Iterator<Item = Vec<Listed>> {
+        self.after.all().map(Lists::denied_programs)
     }
 
     /// Whether any rule needs more than the eBPF programs can see, which is a denied file or name.
     pub fn needs_broker(&self) -> bool {
-        [&self.own, &self.ceiling].into_iter().any(|lists| {
-            let open = |list: &Vec<ExecRule>| {
-                list.iter()
-                    .rfind(|it| it.rule.negated || it.is_anything())
-                    .is_some_and(|it| !it.rule.negated)
-            };
-            !lists.allow.as_ref().is_none_or(open)
-                || !lists.ask.is_empty()
-                || lists.deny.iter().any(|it| !it.words.is_empty() || it.rule.negated)
-        })
+        self.after.all().next().is_some()
+            || [&self.own, &self.ceiling].into_iter().any(|lists| {
+                let open = |list: &Vec<ExecRule>| {
+                    list.iter()
+                        .rfind(|it| it.rule.negated || it.is_anything())
+                        .is_some_and(|it| !it.rule.negated)
+                };
+                !lists.allow.as_ref().is_none_or(open)
+                    || !lists.ask.is_empty()
+                    || lists.deny.iter().any(|it| !it.words.is_empty() || it.rule.negated)
+            })
     }
 
     /// The verdict on an exec: on the program, and on all that it goes on to run. `look` finds a
@@ -145,6 +137,7 @@ impl ExecRules {
             judgement: self.judge_one(&call, files),
             subject: call.clone(),
             image: call.clone(),
+            triggers: self.triggered_by(&call, files),
         };
         let mut by_kernel = true;
         for _ in 0..MAX_HANDOVERS {
@@ -156,13 +149,18 @@ impl ExecRules {
                 Ok(found) => found,
             };
             (call, head, called) = (Invocation { paths: found.paths, args }, found.head, next);
+            outcome.triggers |= self.triggered_by(&call, files);
             if by_kernel {
                 outcome.image = call.clone();
             }
             let denial = match handover {
                 // To read a script takes no leave to run it, but a denial of it still holds.
                 Handover::Script => {
-                    self.ceiling.denial(&call, files).or_else(|| self.own.denial(&call, files))
+                    let denial =
+                        self.ceiling.denial(&call, files).or_else(|| self.own.denial(&call, files));
+                    let base = denial.unwrap_or_else(|| Judgement::unruled(""));
+                    Some(self.after.narrow(base, "", |it| it.denial(&call, files)))
+                        .filter(|it| !it.allowed)
                 }
                 _ => Some(self.judge_one(&call, files)).filter(|it| !it.allowed),
             };
@@ -185,7 +183,13 @@ impl ExecRules {
         let decides = |it: &Judgement| readable.allowed || it.verdict() == Verdict::Deny;
         let own = self.own.judge(call, files).filter(decides).unwrap_or_else(unreadable);
         let own = Judgement::stricter(readable.firm.then(unreadable), own);
-        Judgement::stricter(self.ceiling.judge(call, files), own)
+        let base = Judgement::stricter(self.ceiling.judge(call, files), own);
+        self.after.narrow(base, "exec.only", |it| it.judge(call, files))
+    }
+
+    fn triggered_by(&self, call: &Invocation, files: &FileRules) -> Blocks {
+        self.after.triggered(|it| it.denial(call, files).is_some())
+            | files.triggered_by(call.file())
     }
 
     /// Entries that change nothing, each with the entry that makes it so.
@@ -211,6 +215,27 @@ impl ExecRules {
 }
 
 impl Lists {
+    /// The entries that make a program's file unreadable, and those that lift them. A program that
+    /// may run with some arguments has to stay readable.
+    fn denied_programs(&self) -> Vec<Listed> {
+        let (by_path, by_name) = match self.firm {
+            true => (List::CeilingProgram, List::CeilingProgramName),
+            false => (List::Program, List::ProgramName),
+        };
+        let listed =
+            |it: &ExecRule| {
+                let names =
+                    it.name.iter().flat_map(|name| &name.0).map(|name| PathGlob::named(name));
+                [(by_name, names.collect()), (by_path, it.paths.clone())]
+                    .map(|(list, globs)| Listed { list, rule: it.rule.clone(), globs })
+            };
+        self.deny
+            .iter()
+            .filter(|it| it.words.is_empty() || it.rule.negated)
+            .flat_map(listed)
+            .collect()
+    }
+
     fn denial(&self, call: &Invocation, files: &FileRules) -> Option<Judgement> {
         let ExecRule { rule, .. } = self.deny.iter().rfind(|it| it.matches(call, files))?;
         (!rule.negated)

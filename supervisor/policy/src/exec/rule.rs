@@ -27,7 +27,8 @@ pub struct ExecRule {
 
 /// Whether the agent cannot have chosen what is at `path`.
 pub fn is_fixed(path: &Path, files: &FileRules) -> bool {
-    !files.ruling(path, Access::Write, false).is_possible()
+    // It may have done so before an [[after]] block took write away.
+    !files.automaton.walk(path).ruling(Access::Write, false).is_possible()
 }
 
 pub fn spell_program(path: &Path) -> String {

@@ -73,10 +73,20 @@ pub(crate) fn compile(
             builder.add(glob, &context.workspace, *list, entry);
         }
     }
+    let mut automaton = builder
+        .build(&context.state_dir.join("compiled"))
+        .map_err(|error| blame(error, &table.entries))?;
+    let after = super::after::compile(
+        [&layers.document, &layers.ceiling],
+        &mut table.entries,
+        exec,
+        context,
+        resolver,
+    )?;
+    automaton.unstored.extend(after.all().flat_map(|it| it.unstored.clone()));
     Ok(FileRules {
-        automaton: builder
-            .build(&context.state_dir.join("compiled"))
-            .map_err(|error| blame(error, &table.entries))?,
+        automaton,
+        after,
         entries: table.entries,
         has_read_exceptions,
         workspace: context.workspace.clone(),

@@ -17,7 +17,8 @@ impl FileRules {
     pub fn explain(&self, path: &Path, access: Access, program: bool, ruling: Ruling) -> Judgement {
         let walk = self.automaton.walk(path);
         let mut judgement = self.describe(access, ruling);
-        if !ruling.allowed && !ruling.firm {
+        let is_conditional = self.rule(ruling.entry).is_some_and(|it| it.role.is_some());
+        if !ruling.allowed && !ruling.firm && !is_conditional {
             judgement.fix = if walk.ruling(access, program) == ruling {
                 self.lines_to_allow(path, walk, access, program)
             } else {
@@ -50,7 +51,7 @@ impl FileRules {
     pub fn judge_host_file(&self, path: &Path, access: Access, program: bool) -> Judgement {
         let mut walk = self.automaton.walk(path);
         let Some(private) = self.private_rule(&walk) else {
-            return self.explain(path, access, program, walk.ruling(access, program));
+            return self.explain(path, access, program, self.ruling(path, access, program));
         };
         let hidden = Ruling::deny(private, false);
         for list in [List::Scratch, List::Read, List::Write] {

@@ -1,5 +1,6 @@
 //! The `[files]` rules, compiled.
 
+mod after;
 mod compile;
 mod explain;
 pub(crate) mod grant;
@@ -10,8 +11,9 @@ use std::path::{Path, PathBuf};
 use agent_run_matcher::{Access, Entry, List, Ruling};
 use serde::{Deserialize, Serialize};
 
+use crate::after::Staged;
 use crate::glob::PathGlob;
-use crate::{Automaton, Rule};
+use crate::{Automaton, Key, Rule};
 
 pub(crate) use compile::compile;
 pub use explain::DESPITE;
@@ -31,6 +33,7 @@ pub(crate) struct Listed {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct FileRules {
     pub automaton: Automaton,
+    pub(crate) after: Staged<Automaton>,
     /// Indexed by [`Entry::index`].
     pub(crate) entries: Vec<Listed>,
     /// Whether a mounted tree can hold a file that may not be read. If not, the walls say it all.
@@ -46,11 +49,14 @@ impl FileRules {
     /// The verdict on a resolved path as the run sees it. `program`: it is an executable file.
     #[inline]
     pub fn ruling(&self, path: &Path, access: Access, program: bool) -> Ruling {
-        self.automaton.walk(path).ruling(access, program)
+        self.narrow(self.automaton.walk(path).ruling(access, program), path, access, program)
     }
 
-    pub(crate) fn asks(&self) -> bool {
-        self.entries.iter().any(|it| it.rule.key.asks())
+    /// Whether some rule on reading takes the broker.
+    pub(crate) fn holds_reads(&self) -> bool {
+        self.entries.iter().any(|it| {
+            it.rule.key.asks() || (it.rule.role.is_some() && it.rule.key != Key::Readonly)
+        })
     }
 
     pub fn rule(&self, entry: Entry) -> Option<&Rule> {

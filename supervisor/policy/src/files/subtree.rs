@@ -7,7 +7,7 @@ use agent_run_matcher::{Access, Entry, List, Ruling, Tables, Walk};
 use rustc_hash::FxHashSet;
 
 use super::{FileRules, Listed};
-use crate::automaton::ANCHORED;
+use crate::automaton::{ANCHORED, Automaton};
 use crate::glob::Part;
 
 /// Past this many pairs of states, two subtrees are taken to differ.
@@ -26,19 +26,24 @@ impl FileRules {
             return Some(guard);
         }
         let cases = [(Access::Read, false), (Access::Read, true), (Access::Write, false)];
-        self.search(
-            from,
-            to,
-            |a, b| a.states == b.states && self.interchangeable(a, b),
-            |a, b| {
-                cases.into_iter().find_map(|(access, program)| {
-                    let (here, there) = (a.ruling(access, program), b.ruling(access, program));
-                    let same = (here.allowed, here.firm, here.asks, a.in_scratch())
-                        == (there.allowed, there.firm, there.asks, b.in_scratch());
-                    (!same).then_some(if here.allowed { there } else { here })
-                })
-            },
-        )
+        let compare = |tables| {
+            search(
+                tables,
+                from,
+                to,
+                |a, b| a.states == b.states && self.interchangeable(a, b),
+                |a, b| {
+                    cases.into_iter().find_map(|(access, program)| {
+                        let (here, there) = (a.ruling(access, program), b.ruling(access, program));
+                        let same = (here.allowed, here.firm, here.asks, a.in_scratch())
+                            == (there.allowed, there.firm, there.asks, b.in_scratch());
+                        (!same).then_some(if here.allowed { there } else { here })
+                    })
+                },
+            )
+        };
+        // What sets a block off, or would be kept by one, stays so too.
+        [&self.automaton].into_iter().chain(self.after.all()).find_map(compare)
     }
 
     /// Why `path` cannot be a symlink: a rule protects something beneath that very name, and
@@ -50,18 +55,22 @@ impl FileRules {
         if let Some(guard) = self.enclosing_git_guard(path).filter(|_| !is_sibling) {
             return Some(guard);
         }
-        self.search(
-            path,
-            &parent.join(NEUTRAL),
-            |a, b| a.states == b.states,
-            |named, neutral| {
-                let ruling = named.ruling(Access::Write, false);
-                let neutral = neutral.ruling(Access::Write, false);
-                // Leave to make the link would not be leave for all that it redirects.
-                (!ruling.allowed && (neutral.allowed || (neutral.asks && !ruling.asks)))
-                    .then_some(Ruling::deny(ruling.entry, ruling.firm))
-            },
-        )
+        let compare = |tables| {
+            search(
+                tables,
+                path,
+                &parent.join(NEUTRAL),
+                |a, b| a.states == b.states,
+                |named, neutral| {
+                    let ruling = named.ruling(Access::Write, false);
+                    let neutral = neutral.ruling(Access::Write, false);
+                    // Leave to make the link would not be leave for all that it redirects.
+                    (!ruling.allowed && (neutral.allowed || (neutral.asks && !ruling.asks)))
+                        .then_some(Ruling::deny(ruling.entry, ruling.firm))
+                },
+            )
+        };
+        [&self.automaton].into_iter().chain(self.after.in_force()).find_map(compare)
     }
 
     /// The ruling that protects a git directory, if `path` is within one.
@@ -76,56 +85,6 @@ impl FileRules {
             .filter(holds)
             .map(|dir| self.ruling(&dir.join("config"), Access::Write, false));
         rulings.into_iter().find(|ruling| self.is_git_guard(*ruling))
-    }
-
-    /// Explores what can follow both paths, shortest first, until `differ` finds something.
-    /// `settled` says that nothing further along can.
-    fn search(
-        &self,
-        first: &Path,
-        second: &Path,
-        settled: impl Fn(&Walk, &Walk) -> bool,
-        differ: impl Fn(&Walk, &Walk) -> Option<Ruling>,
-    ) -> Option<Ruling> {
-        let tables = &self.automaton;
-        let step = |pair: [Walk; 2], byte| {
-            pair.map(|mut walk| {
-                walk.step(tables, byte);
-                walk
-            })
-        };
-        let start = step([first, second].map(|path| tables.walk_into(path)), b'/');
-        let mut queue = VecDeque::from([(start, true)]);
-        let mut seen = FxHashSet::default();
-        while let Some((pair, after_slash)) = queue.pop_front() {
-            if !after_slash {
-                let [mut a, mut b] = pair;
-                a.finish(tables);
-                b.finish(tables);
-                if let Some(found) = differ(&a, &b) {
-                    return Some(found);
-                }
-            }
-            if settled(&pair[0], &pair[1]) {
-                continue;
-            }
-            if seen.len() > MAX_PAIRS {
-                return Some(Ruling::deny(Entry::NONE, false));
-            }
-            let states = || pair.iter().flat_map(|walk| walk.states).filter(|state| *state != 0);
-            let special = |byte: u8| {
-                byte == b'/'
-                    || states().any(|state| tables.cell(state + u32::from(byte)).owner == state)
-            };
-            let ordinary = (1..=u8::MAX).find(|byte| !special(*byte));
-            for byte in (1..=u8::MAX).filter(|byte| special(*byte)).chain(ordinary) {
-                let next = (step(pair, byte), byte == b'/');
-                if !(after_slash && byte == b'/') && seen.insert(next) {
-                    queue.push_back(next);
-                }
-            }
-        }
-        None
     }
 
     /// Whether the matches of two walks in one state act alike, whichever entries match later.
@@ -152,4 +111,53 @@ impl FileRules {
                 || (effect(low) == effect(high) && !between.iter().any(contrary))
         })
     }
+}
+
+/// Explores what can follow both paths, shortest first, until `differ` finds something.
+/// `settled` says that nothing further along can.
+fn search(
+    tables: &Automaton,
+    first: &Path,
+    second: &Path,
+    settled: impl Fn(&Walk, &Walk) -> bool,
+    differ: impl Fn(&Walk, &Walk) -> Option<Ruling>,
+) -> Option<Ruling> {
+    let step = |pair: [Walk; 2], byte| {
+        pair.map(|mut walk| {
+            walk.step(tables, byte);
+            walk
+        })
+    };
+    let start = step([first, second].map(|path| tables.walk_into(path)), b'/');
+    let mut queue = VecDeque::from([(start, true)]);
+    let mut seen = FxHashSet::default();
+    while let Some((pair, after_slash)) = queue.pop_front() {
+        if !after_slash {
+            let [mut a, mut b] = pair;
+            a.finish(tables);
+            b.finish(tables);
+            if let Some(found) = differ(&a, &b) {
+                return Some(found);
+            }
+        }
+        if settled(&pair[0], &pair[1]) {
+            continue;
+        }
+        if seen.len() > MAX_PAIRS {
+            return Some(Ruling::deny(Entry::NONE, false));
+        }
+        let states = || pair.iter().flat_map(|walk| walk.states).filter(|state| *state != 0);
+        let special = |byte: u8| {
+            byte == b'/'
+                || states().any(|state| tables.cell(state + u32::from(byte)).owner == state)
+        };
+        let ordinary = (1..=u8::MAX).find(|byte| !special(*byte));
+        for byte in (1..=u8::MAX).filter(|byte| special(*byte)).chain(ordinary) {
+            let next = (step(pair, byte), byte == b'/');
+            if !(after_slash && byte == b'/') && seen.insert(next) {
+                queue.push_back(next);
+            }
+        }
+    }
+    None
 }

@@ -116,6 +116,7 @@ impl Repository {
             let text = escape(path.as_os_str().as_bytes()) + beneath;
             rules.push(Rule {
                 when: None,
+                role: None,
                 key: Key::Readonly,
                 text,
                 negated,

@@ -29,6 +29,10 @@ pub struct Entry {
 }
 
 impl Entry {
+    pub fn names_socket(&self, path: &Path) -> bool {
+        matches!(&self.target, Target::Unix(it) if it.iter().any(|it| it.path == path))
+    }
+
     pub fn parse(
         rule: &Rule,
         number: usize,

@@ -1,5 +1,6 @@
 //! The `[net]` rules.
 
+mod after;
 mod entry;
 mod host;
 mod pattern;
@@ -16,6 +17,7 @@ pub use host::{Destination, Host, HostName, is_public};
 pub use pattern::Pattern;
 pub use request::UrlPath;
 
+use crate::after::Staged;
 use crate::document::Document;
 use crate::exec::Invocation;
 use crate::files::FileRules;
@@ -34,7 +36,7 @@ pub const MAX_UDP_GRANTS: usize = 32;
 pub struct Client(Vec<usize>);
 
 #[derive(Debug, Serialize, Deserialize)]
-struct Lists {
+pub(crate) struct Lists {
     /// `None` where the host's policy has no such list.
     allow: Option<Vec<Entry>>,
     ask: Vec<Entry>,
@@ -48,6 +50,7 @@ struct Lists {
 pub struct NetRules {
     own: Lists,
     ceiling: Lists,
+    pub(crate) after: Staged<Lists>,
     /// The run's ports that are reachable on the host's loopback.
     pub published: Vec<u16>,
 }
@@ -71,7 +74,7 @@ impl NetRules {
         trees: &WritableTrees,
     ) -> Result<NetRules, Error> {
         let mut numbers = 0..;
-        let mut lists = |document: &Document, firm: bool| {
+        let mut lists = |document: &Document, firm: bool, must_allow: bool| {
             let mut list = |key| {
                 let rules = document.list(key).zip(&mut numbers);
                 let parsed = rules.map(|(rule, number)| {
@@ -80,7 +83,7 @@ impl NetRules {
                 });
                 parsed.collect::<Result<Vec<_>, _>>()
             };
-            let binds = !firm || document.declared(Key::NetAllow).is_some();
+            let binds = must_allow || document.declared(Key::NetAllow).is_some();
             let allow = binds.then(|| list(Key::NetAllow)).transpose()?;
             let pins = document.hosts.iter().map(|(name, address, origin)| {
                 pin(name, address).map_err(|error| error.at(origin))
@@ -107,7 +110,14 @@ impl NetRules {
                 .help("remove it")
                 .at(origin));
         }
-        let rules = NetRules { own: lists(own, false)?, ceiling: lists(ceiling, true)?, published };
+        let after = Staged::compile([own, ceiling], |document, firm| lists(document, firm, false))?;
+        let rules = NetRules {
+            own: lists(own, false, true)?,
+            ceiling: lists(ceiling, true, false)?,
+            after,
+            published,
+        };
+        rules.check_sockets()?;
         if let Some(entry) = rules
             .own
             .allow
@@ -123,9 +133,7 @@ impl NetRules {
     }
 
     fn entries(&self) -> impl Iterator<Item = &Entry> {
-        [&self.own, &self.ceiling]
-            .into_iter()
-            .flat_map(|lists| lists.allow.iter().flatten().chain(&lists.ask).chain(&lists.deny))
+        [&self.own, &self.ceiling].into_iter().chain(self.after.effects()).flat_map(Lists::entries)
     }
 
     /// Whether a connection to the run's loopback is meant for the host's.
@@ -136,7 +144,10 @@ impl NetRules {
     /// The client that runs any of the executables at `paths`.
     pub fn client(&self, paths: Vec<PathBuf>, files: &FileRules) -> Client {
         let call = Invocation { paths, args: Vec::new() };
-        let programs = self.entries().filter_map(|entry| entry.program.as_ref());
+        let programs = self
+            .entries()
+            .chain(self.after.all().flat_map(Lists::entries))
+            .filter_map(|entry| entry.program.as_ref());
         Client(
             programs
                 .filter(|(_, program)| program.matches(&call, files))
@@ -182,11 +193,12 @@ impl NetRules {
         let about = |entry: &&Entry| matches!(&entry.target, Target::Request(it) if it.destination.matches(destination, true));
         let mut requests =
             self.entries().filter(about).filter(|entry| client.is_subject_to(entry)).peekable();
-        requests.peek().is_some()
-            && (requests.any(|entry| !entry.rule.loosens())
-                || !self
-                    .judge_tcp(destination, client, String::new(), false, &|_, _| false)
-                    .allowed)
+        self.may_narrow_requests(destination)
+            || requests.peek().is_some()
+                && (requests.any(|entry| !entry.rule.loosens())
+                    || !self
+                        .judge_tcp(destination, client, String::new(), false, &|_, _| false)
+                        .allowed)
     }
 
     /// Whether some entry takes something away from `destination`, as opposed to none granting it.
@@ -282,24 +294,26 @@ impl NetRules {
             connecting: None,
             matches: &matches,
         };
-        [&self.ceiling, &self.own].into_iter().find_map(|lists| {
+        let narrowed = self.after.narrow(Judgement::unruled(""), "", |it| it.denial(&subject));
+        let base = [&self.ceiling, &self.own].into_iter().find_map(|lists| {
             // The user's pin must not lend a name that the host allows to some other address.
             let repinned = lists.firm && pinned_in(&self.own);
             let vouched = pinned_in(lists)
                 || pinned_in(&self.ceiling)
                 || (is_public(address.ip()) && !repinned);
-            let denial = if vouched { lists.denial(&subject) } else { lists.judge(&subject) }
-                .filter(|it| !it.allowed)?;
-            Some(Judgement {
-                reason: format!("it resolves to {}: {}", address.ip(), denial.reason),
-                ..denial
-            })
+            if vouched { lists.denial(&subject) } else { lists.judge(&subject) }
+                .filter(|it| !it.allowed)
+        });
+        let denial = base.or(Some(narrowed).filter(|it| !it.allowed))?;
+        Some(Judgement {
+            reason: format!("it resolves to {}: {}", address.ip(), denial.reason),
+            ..denial
         })
     }
 
     /// The verdict on a Unix socket of the host's, by its resolved path.
     pub fn judge_unix(&self, path: &Path) -> Judgement {
-        let matches = |entry: &Entry, _| matches!(&entry.target, Target::Unix(it) if it.iter().any(|it| it.path == path));
+        let matches = |entry: &Entry, _| entry.names_socket(path);
         let spelled = format!("unix:{}", escape(path.as_os_str().as_bytes()));
         let judgement = self.judge_both(&Subject {
             client: &Client::default(),
@@ -313,7 +327,9 @@ impl NetRules {
     fn judge_both(&self, subject: &Subject) -> Judgement {
         let own =
             self.own.judge(subject).unwrap_or_else(|| Judgement::ungranted(&self.own.cited, false));
-        Judgement::stricter(self.ceiling.judge(subject), own)
+        self.after.narrow(Judgement::stricter(self.ceiling.judge(subject), own), "net.only", |it| {
+            it.judge(subject)
+        })
     }
 
     pub(crate) fn granted_sockets(&self) -> impl Iterator<Item = &Resolved> {
@@ -355,6 +371,10 @@ impl Client {
 }
 
 impl Lists {
+    fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.allow.iter().flatten().chain(&self.ask).chain(&self.deny)
+    }
+
     fn denial(&self, subject: &Subject) -> Option<Judgement> {
         let Entry { rule, .. } = self
             .deny

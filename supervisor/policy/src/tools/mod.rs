@@ -7,8 +7,9 @@ use serde_json::Value;
 pub use condition::Conditions;
 pub(crate) use condition::{Condition, Test};
 
+use crate::after::{Blocks, Staged};
 use crate::document::Document;
-use crate::named::Names;
+use crate::named::{Lists, Names};
 use crate::net::{Destination, Pattern};
 use crate::quota::Resource;
 use crate::{Error, Judgement, Key};
@@ -24,6 +25,7 @@ pub enum Mcp {
 #[derive(Debug, Default)]
 pub struct ToolRules {
     names: Names,
+    pub(crate) after: Staged<Lists>,
     hosts: Vec<Pattern>,
     everywhere: bool,
     bind: bool,
@@ -33,8 +35,12 @@ impl ToolRules {
     pub(crate) fn compile(documents: [&Document; 2]) -> Result<ToolRules, Error> {
         let others = [Key::ToolAsk, Key::ToolDeny];
         let binds = |document: &Document| {
-            document.declared(Key::ToolAllow).is_some()
-                || document.rules.iter().any(|it| others.contains(&it.key))
+            let blocks = document.after.iter().flat_map(|it| [&it.triggers, &it.effects]);
+            let has_rules = |it: &Document| {
+                it.declared(Key::ToolAllow).is_some()
+                    || it.rules.iter().any(|it| others.contains(&it.key))
+            };
+            blocks.chain([document]).any(has_rules)
                 || document.quotas.iter().any(|it| it.resource == Resource::ToolCalls)
         };
         let hosts = documents.iter().flat_map(|it| it.list(Key::ToolHosts)).map(|rule| {
@@ -46,6 +52,9 @@ impl ToolRules {
         });
         Ok(ToolRules {
             names: Names::compile(documents, Key::ToolAllow, Some(others))?,
+            after: Staged::compile(documents, |it, firm| {
+                Lists::compile(it, firm, Key::ToolAllow, Some(others))
+            })?,
             hosts: hosts.collect::<Result<_, _>>()?,
             everywhere: documents
                 .iter()
@@ -69,11 +78,21 @@ impl ToolRules {
     }
 
     pub fn judge(&self, tool: &str, arguments: &Value) -> Judgement {
-        self.names.judge(tool, Some(arguments))
+        self.narrowed(tool, Some(arguments))
+    }
+
+    fn narrowed(&self, tool: &str, arguments: Option<&Value>) -> Judgement {
+        self.after
+            .narrow(self.names.judge(tool, arguments), "tools.only", |it| it.judge(tool, arguments))
+    }
+
+    /// The blocks that must be in force before this call goes on.
+    pub fn triggered_by(&self, tool: &str, arguments: &Value) -> Blocks {
+        self.after.triggered(|it| it.judge(tool, Some(arguments)).is_some())
     }
 
     /// The mildest verdict that a call of `tool` could get.
     pub fn judge_name(&self, tool: &str) -> Judgement {
-        self.names.judge(tool, None)
+        self.narrowed(tool, None)
     }
 }

@@ -130,6 +130,7 @@ impl Caller<'_> {
         if source.kind() == FileType::Symlink {
             self.permit_moved_symlink(&source.fd, OsStr::new(""), &place.path)?;
         }
+        self.before_renaming(&source.path, &place.path)?;
         let own = DecInt::from_fd(&source.fd);
         rustix::fs::linkat(
             &self.broker.own_fds,
@@ -215,7 +216,8 @@ impl Caller<'_> {
             {
                 Err(Errno::XDEV)
             }
-            _ => Ok(()),
+            FileType::Directory => Ok(()),
+            _ => self.before_renaming(&from.path, &to.path),
         }
     }
 }

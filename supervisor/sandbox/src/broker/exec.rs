@@ -61,6 +61,7 @@ impl Caller<'_> {
             return self.record_exec(actor, outcome).map(|()| Reply::Proceed);
         }
 
+        self.trigger(outcome.triggers, Action::Exec, &outcome.subject.line())?;
         (self.relieve)();
         let held = self.broker.reaper.hold();
         let options = ptrace::Options::PTRACE_O_TRACEEXEC | ptrace::Options::PTRACE_O_EXITKILL;
@@ -149,6 +150,10 @@ impl Caller<'_> {
             Ok::<_, Errno>(outcome)
         };
         let outcome = match actual() {
+            Ok(outcome) if outcome.triggers & !judged.triggers != 0 => Outcome {
+                judgement: Judgement::wall("it was swapped for a program that sets off [[after]]"),
+                ..outcome
+            },
             Ok(outcome) => outcome,
             // Only a process that is dying has no program.
             Err(Errno::NOENT | Errno::SRCH) if self.image(pid).is_err() => return judged,

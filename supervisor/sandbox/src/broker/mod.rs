@@ -143,6 +143,7 @@ impl<'a> Broker<'a> {
         File::from(file).read_exact_at(&mut bytes, 0)?;
         let next: Policy = postcard::from_bytes(&bytes)?;
         let mut policy = lock(&self.policy);
+        policy.progress().into_iter().for_each(|progress| next.follow(progress));
         *policy = Arc::new(Policy { view: policy.view.clone(), ..next });
         Ok(())
     }

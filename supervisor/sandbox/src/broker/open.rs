@@ -156,6 +156,10 @@ impl Caller<'_> {
             _ => self.permit(&found.path, Access::Read, is_program(&found.stat))?,
         }
 
+        if found.kind() != FileType::Directory && flags & OFlags::ACCMODE != OFlags::WRONLY {
+            self.before_reading(&found.path)?;
+        }
+
         let reopen = || self.broker.reopen(found, flags);
         let fd = match (found.kind(), self.owner(&found.path)) {
             (_, Some(Owner::Broker))

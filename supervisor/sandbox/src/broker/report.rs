@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use agent_run_matcher::Ruling;
+use agent_run_policy::after::Blocks;
 use agent_run_policy::{Access, Action, Judgement, Level, OnViolation};
 use agent_run_recorder::Change;
 use rustix::io::{Errno, Result};
@@ -40,6 +41,35 @@ impl Caller<'_> {
         }
         let judgement = self.policy.explain(path, access, program, ruling);
         self.decide(access.into(), path.as_os_str().as_bytes().into(), judgement)
+    }
+
+    /// Returns once the rules that follow from reading `path` are in force.
+    pub fn before_reading(&self, path: &Path) -> Result<()> {
+        self.trigger(
+            self.policy.files.triggered_by(path),
+            Action::Read,
+            path.as_os_str().as_bytes(),
+        )
+    }
+
+    /// To give a file a name under which it would set off less counts as reading it.
+    pub fn before_renaming(&self, from: &Path, to: &Path) -> Result<()> {
+        let lost = self.policy.files.triggered_by(from) & !self.policy.files.triggered_by(to);
+        self.trigger(lost, Action::Read, from.as_os_str().as_bytes())
+    }
+
+    pub fn trigger(&self, blocks: Blocks, action: Action, target: &[u8]) -> Result<()> {
+        if blocks == 0 {
+            return Ok(());
+        }
+        let notice = Notice::Trigger {
+            blocks,
+            action,
+            target: target[..target.len().min(MAX_TARGET)].into(),
+        };
+        let answer =
+            self.ask(&Report { actor: self.actor(), notice })?.receive().map_err(from_io)?;
+        answer.map(drop).ok_or(Errno::ACCESS)
     }
 
     /// Records a read, at the level that asks for it. `asked` may lead to `path` through symlinks.

@@ -2,11 +2,21 @@
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 
+use agent_run_policy::after::Progress;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use nix::unistd::{ForkResult, Pid};
 use rustix::io::Result;
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 
 use super::{check, from_nix};
+
+/// Memory that this process shares with its later copies, until they run a program.
+pub fn shared_progress() -> Result<&'static Progress> {
+    let (len, access) = (size_of::<Progress>(), ProtFlags::READ | ProtFlags::WRITE);
+    // SAFETY: the mapping is new, aligned to a page, zeroed and never removed. `Progress` is atomic
+    // integers alone, which work across processes.
+    unsafe { Ok(&*mmap_anonymous(std::ptr::null_mut(), len, access, MapFlags::SHARED)?.cast()) }
+}
 
 /// Runs `child` in a copy of this process, in new `namespaces` and perhaps another cgroup.
 ///
