@@ -32,6 +32,7 @@ mod requests;
 mod review;
 mod runtimes;
 mod secrets;
+mod service;
 mod sockets;
 mod systemd;
 mod terminal;

@@ -90,7 +90,8 @@ impl File {
         // SAFETY: the helper checks the address. Its results are plain numbers to the verifier.
         let read = |address: u64| unsafe { bpf_probe_read_kernel(address as *const u64) };
         let mount = read(self.path()).map(|inner| inner.wrapping_sub(offset!(mount_inner)));
-        mount.and_then(|it| read(it.wrapping_add(offset!(mount_namespace)))) == Ok(MNT_NS_INTERNAL as u64)
+        mount.and_then(|it| read(it.wrapping_add(offset!(mount_namespace))))
+            == Ok(MNT_NS_INTERNAL as u64)
     }
 
     /// The kernel's `d_unlinked`.

@@ -135,13 +135,19 @@ fn judge_file(ctx: &LsmContext, run: &Confined, file: File, hook: u16) -> i32 {
         let access = if hook == hook::WRITE { Access::Write } else { Access::Read };
         let ruling = slot.walk(run).ruling(access, file.is_program());
         // Where a policy asks, the broker sees every open, and has had the answer by now.
-        if ruling.is_possible() || file.is_in_a_layer() { ALLOW } else { deny(run, slot, hook, ruling) }
+        if ruling.is_possible() || file.is_in_a_layer() {
+            ALLOW
+        } else {
+            deny(run, slot, hook, ruling)
+        }
     });
-    verdict.unwrap_or_else(|| {
+    // As a call, this would pass a register that was never set, which the verifier refuses.
+    let Some(verdict) = verdict else {
         warn!(ctx, "no scratch slot is free on this CPU: an open is denied unjudged");
         run.count_report();
-        EACCES
-    })
+        return EACCES;
+    };
+    verdict
 }
 
 /// A socket that the run made lives in the run's network namespace, wherever its file is.

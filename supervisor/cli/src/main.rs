@@ -11,6 +11,7 @@ mod learn;
 mod log;
 mod manual;
 mod output;
+mod progress;
 mod project;
 mod replay;
 mod report;

@@ -24,7 +24,13 @@ pub enum Book {
 
 impl Shelf {
     pub fn open(state: &Path, link: Option<Link>) -> Result<Shelf> {
-        link.map_or_else(|| Ok(Shelf::Own(Record::open(state)?)), |link| Ok(Shelf::Daemons(link)))
+        if let Some(link) = link {
+            return Ok(Shelf::Daemons(link));
+        }
+        let record = Record::open(state)?;
+        // Now, so that the command need not wait for the key to be read.
+        record.public_key()?;
+        Ok(Shelf::Own(record))
     }
 
     pub fn begin(self, start: Start, policy: PolicyText) -> Result<Book> {

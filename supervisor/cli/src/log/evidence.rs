@@ -14,6 +14,7 @@ use serde_json::json;
 
 use crate::args::Options;
 use crate::output::{Output, count};
+use crate::progress::showing;
 use crate::source::{Source, one};
 
 #[derive(Subcommand)]
@@ -80,7 +81,10 @@ pub fn perform(options: &Options, task: Task) -> Result<i32> {
     let (source, mut output) = (|| Source::open(options), Output::new());
     match task {
         Task::Verify { file: None, key } => {
-            return conclude(&one!(source()?, Query::Verify(key), Findings)?, options);
+            return conclude(
+                &showing("verifying", || one!(source()?, Query::Verify(key), Findings))?,
+                options,
+            );
         }
         Task::Verify { file: Some(path), key } => {
             let own = || {
@@ -89,8 +93,9 @@ pub fn perform(options: &Options, task: Task) -> Result<i32> {
             };
             let file =
                 File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
+            let key = key.map_or_else(own, Ok)?;
             return conclude(
-                &verify_export(BufReader::new(file), key.map_or_else(own, Ok)?)?,
+                &showing("verifying", || verify_export(BufReader::new(file), key))?,
                 options,
             );
         }
@@ -111,7 +116,7 @@ pub fn perform(options: &Options, task: Task) -> Result<i32> {
             }?
         }
         Task::Prune(keep) => {
-            let pruned = one!(source()?, Query::Prune(keep.into()), Pruned)?;
+            let pruned = showing("pruning", || one!(source()?, Query::Prune(keep.into()), Pruned))?;
             let said = format!(
                 "removed {} and {}",
                 count(pruned.runs, "run"),

@@ -12,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::args::Options;
 use crate::output::Output;
+use crate::progress::showing;
 use crate::select::Runs;
 use crate::source::{Source, one};
 use digest::Digest;
@@ -26,9 +27,11 @@ pub fn report(options: &Options, which: &Runs, path: Option<PathBuf>) -> Result<
         "no run matches; `agent-run log --runs` lists them"
     );
     let mut digest = Digest::new(runs, &filter, pruned);
-    source.events(&filter, |recorded| {
-        digest.add(recorded);
-        Ok(())
+    showing("reading the record", || {
+        source.events(&filter, |recorded| {
+            digest.add(recorded);
+            Ok(())
+        })
     })?;
 
     let mut output = Output::new();

@@ -13,6 +13,7 @@ use clap::{Args, ValueEnum};
 
 use crate::args::Options;
 use crate::output::{Output, count, tell};
+use crate::progress::showing;
 use crate::setting::own_context;
 
 const MAX_LISTED: usize = 20;
@@ -79,7 +80,9 @@ pub fn apply(options: &Options, chosen: Chosen, force: bool) -> Result<i32> {
         tell(&lines);
         return Ok(1);
     }
-    (!changes.is_empty()).then(|| opened.review.apply(&changes)).transpose()?;
+    (!changes.is_empty())
+        .then(|| showing("applying", || opened.review.apply(&changes)))
+        .transpose()?;
     opened.finish("applied", &changes, &rest)
 }
 
@@ -200,7 +203,7 @@ impl Opened {
 
     /// The changes that were asked for, and the rest.
     fn split(&self, to_apply: bool) -> Result<(Vec<Change>, Vec<Change>)> {
-        let changes = self.review.changes()?;
+        let changes = showing("comparing", || self.review.changes())?;
         if self.paths.is_empty() {
             return Ok((changes, Vec::new()));
         }
