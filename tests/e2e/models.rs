@@ -152,8 +152,9 @@ fn only_the_models_that_are_allowed_and_priced_are_called() {
     );
     let script = r#"ask; for NAME in other mock-large mock-unpriced; do ask; done
         post /v1beta/models/other:generateContent '{"model":"mock"}' -o /dev/null
+        post /openai/deployments/mock/chat/completions '{"model":"other"}' -o /dev/null
         post /v1/messages '{"model":"mock","fallbacks":[{"model":"other"}]}' -o /dev/null"#;
-    assert_eq!(run(&lab, script), "200\n403\n403\n403\n 403\n 403\n");
+    assert_eq!(run(&lab, script), "200\n403\n403\n403\n 403\n 403\n 403\n");
     assert_eq!(model.requests().len(), 1);
     lab.assert_denied(&[
         ("model", "other", ""),
@@ -280,6 +281,19 @@ fn a_rate_survives_a_restart_and_a_pool_is_shared_between_workspaces() {
         assert_eq!(run(&lab, "ask; ask"), "200\n200\n");
         assert_eq!(elsewhere(), refusal);
     }
+}
+
+#[test]
+fn a_pool_holds_under_concurrent_runs() {
+    let (lab, model) = setting("limits = { tokens = '700/day', pool = 'team' }");
+    lab.works("true");
+    let runs = [(); 3].map(|()| start(&lab, "for _ in 1 2 3 4; do ask slowly & done; wait"));
+    let statuses = runs.map(|it| Ran::from(it.wait_with_output().unwrap()).ok()).concat();
+    let called = model.requests().len();
+    assert!(
+        (3..=5).contains(&called) && statuses.matches("429").count() == 12 - called,
+        "{statuses}"
+    );
 }
 
 #[test]

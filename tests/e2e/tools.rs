@@ -281,6 +281,19 @@ fn calls_are_limited_in_number_and_rate_and_follow_a_reload() {
 }
 
 #[test]
+fn a_person_can_raise_the_number_of_calls() {
+    let lab = Lab::with_policy("limits = { tool_calls = 1, at_cap = 'ask' }");
+    let mut client = Client::start(&lab);
+    assert!(client.call("refund", json!({})).is_ok());
+    for (reply, is_error) in [("reject", json!(true)), ("approve", Value::Null)] {
+        client.send(call(2, "refund", json!({})));
+        assert_eq!(answer(&lab, reply)["target"], "tool_calls to 2, up from 1");
+        assert_eq!(client.receive()["result"]["isError"], is_error);
+    }
+    client.finish();
+}
+
+#[test]
 fn a_tool_whose_description_changes_needs_approval_again() {
     let lab = Lab::with_policy(RULES);
     let mut client = Client::start(&lab);

@@ -130,14 +130,16 @@ impl ModelRules {
         let judgement = self.names.judge(model, None);
         let unpriced = self.prices.iter().filter(|it| it.find(model).is_none());
         match unpriced.filter_map(|it| it.limit.as_ref()).next_back() {
-            Some(limit) if !judgement.firm => {
+            None => judgement,
+            // Audit mode must not let through what could not be counted.
+            Some(_) if !judgement.allowed => judgement.walled(),
+            Some(limit) => {
                 let pattern = crate::text::toml_string(&escape(model.as_bytes()));
                 let reason = format!(
                     "limits.spend applies, and the model has no price; add one to models.prices as {pattern}"
                 );
                 Judgement::firmly(limit, reason)
             }
-            _ => judgement,
         }
     }
 

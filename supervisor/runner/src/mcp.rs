@@ -4,12 +4,15 @@
 //! Each direction has a thread that blocks on its input. A message that has to wait, as for a person,
 //! moves to a third, so that those behind it go on.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::mpsc::{Receiver, channel};
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Waker};
-use std::thread::{Builder, JoinHandle};
+use std::task::{Context, Poll, Waker};
+use std::thread::Builder;
+use std::time::Duration;
 
 use agent_run_gateway::{MAX_MESSAGE, McpMessage, McpServer, Referee, TOO_LONG};
 use agent_run_policy::lock;
@@ -24,6 +27,9 @@ use tokio::task::AbortHandle;
 use crate::observer::Observer;
 
 const BUFFER: usize = 64 << 10;
+
+/// How long a client that does not read can keep a run from ending.
+const DRAIN: Duration = Duration::from_secs(5);
 
 /// Our ends of the pipes that the server gets, and the client's streams.
 pub struct Taps {
@@ -49,15 +55,15 @@ struct Switchboard {
     waiting_room: Handle,
 }
 
+/// Each thread that has to be waited for says when it is done.
 pub struct Relay {
-    answers: JoinHandle<io::Result<()>>,
-    waiting_room: JoinHandle<()>,
+    done: Receiver<()>,
     closing: oneshot::Sender<()>,
 }
 
 impl Taps {
     pub fn divert() -> io::Result<(Taps, Diversion)> {
-        let copy = |stream: std::os::fd::BorrowedFd| stream.try_clone_to_owned();
+        let copy = |stream: BorrowedFd| stream.try_clone_to_owned();
         let diversion = Diversion([copy(stdio::stdin())?, copy(stdio::stdout())?]);
         let (from_client, to_client) =
             (copy(stdio::stdin())?.into(), copy(stdio::stdout())?.into());
@@ -68,7 +74,7 @@ impl Taps {
     }
 
     /// A server is known, from run to run, by its workspace and its `command`.
-    pub fn relay(self, observer: &Arc<Observer>, command: &[std::ffi::OsString]) -> Result<Relay> {
+    pub fn relay(self, observer: &Arc<Observer>, command: &[OsString]) -> Result<Relay> {
         let Taps { from_client, to_client, from_server, to_server } = self;
         let witness = observer.witness(Actor { program: b"mcp".into(), ..Actor::default() });
         let place = format!("{:?} {command:?}", observer.policy().context.workspace);
@@ -80,22 +86,29 @@ impl Taps {
         });
         let (closing, closed) = oneshot::channel();
         let other = board.clone();
-        // It may be waiting for the client when the run ends, and so is never joined.
+        // It may be waiting for the client when the run ends, and so is not waited for.
         Builder::new().spawn(move || other.pass_requests(from_client, to_server))?;
-        Ok(Relay {
-            answers: Builder::new().spawn(move || board.pass_answers(from_server))?,
-            waiting_room: Builder::new().spawn(move || _ = runtime.block_on(closed))?,
-            closing,
-        })
+        let (answered, done) = channel();
+        let emptied = answered.clone();
+        Builder::new().spawn(move || {
+            _ = board.pass_answers(from_server);
+            answered.send(())
+        })?;
+        Builder::new().spawn(move || {
+            _ = runtime.block_on(closed);
+            drop(runtime);
+            emptied.send(())
+        })?;
+        Ok(Relay { done, closing })
     }
 }
 
 impl Relay {
     /// Once the run has ended: delivers the server's last words, and withdraws what still waits.
     pub fn finish(self) {
-        _ = self.answers.join();
+        _ = self.done.recv_timeout(DRAIN);
         drop(self.closing);
-        _ = self.waiting_room.join();
+        _ = self.done.recv_timeout(DRAIN);
     }
 }
 
@@ -179,8 +192,8 @@ impl Switchboard {
     ) -> io::Result<Option<AbortHandle>> {
         let mut work = Box::pin(work);
         match work.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-            std::task::Poll::Ready(done) => done.map(|()| None),
-            std::task::Poll::Pending => Ok(Some(self.waiting_room.spawn(work).abort_handle())),
+            Poll::Ready(done) => done.map(|()| None),
+            Poll::Pending => Ok(Some(self.waiting_room.spawn(work).abort_handle())),
         }
     }
 

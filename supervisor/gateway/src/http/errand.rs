@@ -12,6 +12,7 @@ use serde_json::json;
 use super::body::{self, Body};
 use super::gather::{Gathered, gather};
 use super::refusal::{Answer, Refusal};
+use super::request::PATH_OVERRIDES;
 use crate::mcp::{McpMessage, McpServer, may_be_json, may_spell};
 use crate::meter::Exceeded;
 use crate::model::{Reply, Route};
@@ -74,6 +75,7 @@ impl Connection {
             )),
             false => Ok((body, Errand::None)),
         };
+        PATH_OVERRIDES.iter().for_each(|name| _ = head.headers.remove(*name));
         let only_fetches = (head.method.is_safe() || head.method == Method::DELETE)
             && body.is_end_stream()
             && !head.headers.contains_key(header::UPGRADE);

@@ -22,7 +22,7 @@ use crate::sieve::Sieve;
 /// Headers by which some servers let a request be another than it says.
 const METHOD_OVERRIDES: [&str; 3] =
     ["x-http-method-override", "x-http-method", "x-method-override"];
-const PATH_OVERRIDES: [&str; 2] = ["x-original-url", "x-rewrite-url"];
+pub const PATH_OVERRIDES: [&str; 2] = ["x-original-url", "x-rewrite-url"];
 
 /// What is needed to deliver a request's answer.
 pub struct Admitted {

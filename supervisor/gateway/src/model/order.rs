@@ -41,12 +41,21 @@ impl Endpoint {
             json::parse(&body).map_err(|error| format!("its body is not plain JSON: {error}"))?;
         let name =
             |it: &Value| Ok::<_, Unreadable>(it.as_str().ok_or("it names no model")?.to_owned());
-        let model = self.model.map_or_else(|| name(field(&request, "model")?), Ok)?;
+        let in_body = field(&request, "model")?.as_str().map(String::from);
+        // Servers differ in which of the two counts. Gemini's body repeats the path's.
+        let also = in_body.clone().filter(|it| {
+            self.model.as_ref().is_some_and(|model| model != it.trim_start_matches("models/"))
+        });
+        let model = self.model.or(in_body).ok_or("it names no model")?;
         let mut terms = self.dialect.terms(&request)?;
         terms.bound = if self.generates { terms.bound } else { Some(0) };
         let fallbacks = listed(&request, "fallbacks")?.iter().chain(listed(&request, "models")?);
         let advisers = terms.hosted.iter().filter_map(|(_, tool)| tool.get("model"));
-        let others = fallbacks.map(|it| it.get("model").unwrap_or(it)).chain(advisers).map(name);
+        let others = fallbacks
+            .map(|it| it.get("model").unwrap_or(it))
+            .chain(advisers)
+            .map(name)
+            .chain(also.map(Ok));
         Ok(Order {
             dialect: self.dialect,
             model,

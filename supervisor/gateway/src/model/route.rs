@@ -26,7 +26,7 @@ pub enum Route {
 
 pub struct Endpoint {
     pub(super) dialect: &'static dyn Dialect,
-    /// Where the path names the model, the body's name for it does not count.
+    /// The model that the path names, if any.
     pub(super) model: Option<String>,
     /// Not so for embeddings.
     pub(super) generates: bool,
