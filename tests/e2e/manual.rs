@@ -1,24 +1,53 @@
-//! The manual's policies work, and the threat model's tests exist.
+//! The manual's policies and commands work, and the threat model's tests exist.
 
-use crate::support::Lab;
+use crate::support::{Lab, Ran, isolated};
+
+macro_rules! pages {
+    ($($name:literal)*) => {
+        [include_str!("../../README.md"), $(include_str!(concat!("../../docs/", $name, ".md"))),*]
+    };
+}
+
+const PAGES: &[&str] =
+    &pages!("after" "agents" "control" "network" "policy" "recipes" "record" "review");
+
+fn blocks(page: &'static str, language: &str) -> Vec<&'static str> {
+    page.split("```").filter_map(|block| block.strip_prefix(language)).collect()
+}
 
 #[test]
 fn each_example_policy_meets_its_own_expectations() {
-    for page in [
-        include_str!("../../README.md"),
-        include_str!("../../docs/policy.md"),
-        include_str!("../../docs/network.md"),
-        include_str!("../../docs/control.md"),
-        include_str!("../../docs/after.md"),
-        include_str!("../../docs/agents.md"),
-    ] {
+    let examples: Vec<_> = PAGES.iter().flat_map(|page| blocks(page, "toml")).collect();
+    assert!(examples.len() >= 10);
+    for example in examples {
         let lab = Lab::new();
-        lab.write(
-            "example.toml",
-            page.split("```toml").nth(1).unwrap().split("```").next().unwrap(),
-        );
-        assert!(!lab.cli(&["check", "example.toml"]).ok().contains("0 of 0"));
+        lab.write("example.toml", example);
+        assert!(!lab.cli(&["check", "example.toml"]).ok().contains("0 of 0"), "{example}");
     }
+}
+
+#[test]
+fn each_example_command_works() {
+    isolated(|| {
+        let mut tried = 0;
+        for session in PAGES.iter().flat_map(|page| blocks(page, "console")) {
+            let lab = Lab::new();
+            lab.host(
+                "mkdir docs ~/notes; echo >docs/a; echo >notes.txt; echo >~/notes/plan.md
+                git init -q; git add docs notes.txt; git commit -qm first; echo >>notes.txt; agent-run --name nightly -- true",
+            );
+            for line in session.lines().filter_map(|line| line.strip_prefix("$ ")) {
+                let ran = Ran::of(lab.command("sh").args(["-ec", line]));
+                // An example that ends in a denial fails as its command does.
+                assert!(
+                    ran.status == 0 || (ran.status != 125 && ran.stderr.contains("denial")),
+                    "{line}: {ran:?}"
+                );
+                tried += 1;
+            }
+        }
+        assert!(tried >= 20);
+    });
 }
 
 #[test]

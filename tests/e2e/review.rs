@@ -157,7 +157,9 @@ fn commits_are_held_too_and_a_look_by_git_is_no_conflict() {
     let lab = lab();
     lab.host("rm .env; git init -q; git add .; git commit -qm first");
     reviewed(&lab, "git status -s").says(&["changed nothing"]);
-    reviewed(&lab, "git mv src lib; git commit -qm second").says(&["changes in .git"]);
+    reviewed(&lab, "git mv src lib; printf '\\tx \\n' >>f; git commit -qam second")
+        .says(&["changes in .git"]);
+    lab.host("agent-run diff | git apply --check");
     assert_eq!(lab.host("touch f; git status -s; git log --format=%s"), "first\n");
     lab.cli(&["apply"]).exits(0);
     assert_eq!(lab.host("git fsck; git status -s; git log --format=%s"), "second\nfirst\n");

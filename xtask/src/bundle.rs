@@ -9,8 +9,9 @@ use anyhow::Result;
 use crate::shell::{Checked, NOBODY, cargo_builds, command, compile_c, is_root};
 
 /// Leaves out the tests that need what the invoking user has installed for themselves.
-const SHARED_ONLY: [&str; 4] = ["--skip", "installed::agent", "--skip", "installed::packages"];
-const UNPRIVILEGED: [&str; 2] = ["--skip", "installed::as_root"];
+const SHARED_ONLY: &[&str] =
+    &["installed::agent", "installed::packages", "installed::readers", "installed::sdks"];
+const UNPRIVILEGED: &[&str] = &["installed::as_root"];
 
 pub fn pack(directory: &Path) -> Result<()> {
     fs::create_dir_all(directory)?;
@@ -28,7 +29,7 @@ pub fn test_on_host(arguments: &[String]) -> Result<()> {
     pack(bundle.path())?;
     let nobody = format!("setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups env");
     let settings = match is_root()? {
-        true => [("env", vec![]), (&nobody, [&SHARED_ONLY[..], &UNPRIVILEGED].concat())],
+        true => [("env", vec![]), (&nobody, [SHARED_ONLY, UNPRIVILEGED].concat())],
         false => [("env", UNPRIVILEGED.to_vec()), ("sudo env", SHARED_ONLY.to_vec())],
     };
     for (user, skipped) in settings {
@@ -38,7 +39,12 @@ pub fn test_on_host(arguments: &[String]) -> Result<()> {
             .arg(format!("AGENT_RUN_TEST_BUNDLE={}", bundle.path().display()))
             .arg(bundle.path().join("e2e"));
         // Several tests only wait.
-        suite.args(["--test-threads", "4"]).args(skipped).args(arguments).current_dir("/").run()?;
+        suite
+            .args(["--test-threads", "4"])
+            .args(skipped.iter().flat_map(|it| ["--skip", it]))
+            .args(arguments)
+            .current_dir("/")
+            .run()?;
     }
     Ok(())
 }

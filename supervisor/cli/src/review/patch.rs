@@ -77,6 +77,20 @@ pub fn write(output: &mut Output, review: &Review, change: &Change, all: &[Chang
         change.renamed.as_ref().and_then(|from| all.binary_search_by(|it| it.path.cmp(from)).ok());
     let source = other.map_or(change, |at| &all[at]);
     let (from, to) = (spelled(&source.path), spelled(&change.path));
+    // A patch has no way to say these, and `git apply` passes over the line.
+    if change
+        .before
+        .iter()
+        .chain(&change.after)
+        .all(|it| !matches!(it.kind, Kind::File | Kind::Symlink))
+    {
+        let modes = change.before.iter().chain(&change.after).map(|it| format!("{:o}", it.mode));
+        return Ok(output.line(format!(
+            "# {}, mode {}",
+            name(change),
+            Vec::from_iter(modes).join(" -> ")
+        ))?);
+    }
     if change.conflicts || source.conflicts {
         output.line(format!("# you have changed {from} since the run began"))?;
     }
