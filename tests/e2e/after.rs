@@ -63,6 +63,7 @@ fn no_way_to_the_data_gets_round_the_trigger() {
         "mv data/customers clients",
         "mv data other",
         "exec 3<>data/customers/list",
+        "python3 -c 'import os; it = \"data/customers/list\"; os.setxattr(it, \"user.a\", b\"\"); os.getxattr(it, \"user.a\")'",
         "data/customers/true",
         "sh data/customers/script",
     ] {
@@ -88,7 +89,8 @@ fn nothing_that_is_read_leaves_on_a_connection_that_was_open() {
     let (cut, kept) = (cut.port, kept.port);
     let lab = lab("");
     lab.policy(&format!(
-        "net.allow = ['localhost:{cut}', 'localhost:{kept}']\n[[after]]\nread = ['data/customers']\nnet.only = ['localhost:{kept}']"
+        "net.allow = ['localhost:{cut}', 'localhost:{kept}']\n[[after]]\nread = ['data/customers']\nnet.deny = ['*', '!localhost:{kept}']\n\
+         [[after]]\nexec = ['never']\nnet.deny = ['POST localhost:{cut}']"
     ));
     let agent = format!(
         "

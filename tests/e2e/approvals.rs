@@ -85,6 +85,23 @@ fn a_program_runs_only_once_approved_and_always_edits_the_policy() {
 }
 
 #[test]
+fn leave_to_write_is_none_to_delete_and_always_is_for_those_arguments() {
+    let lab = Lab::with_policy("files.ask = ['kept']\nexec.ask = ['echo push']");
+    let run = start(
+        &lab,
+        ": >kept; echo >>kept; no rm -f kept; /bin/echo push 'a b*' --token dummy9 || /bin/echo push 'a b*'",
+    );
+    lab.answer("kept", &["approve", "--run"]).exits(0);
+    lab.answer("kept", &["reject"]).says(&["rejected delete"]);
+    lab.answer("dummy9", &["approve", "--always"]).exits(125).says(&["no line of your policy"]);
+    lab.answer("dummy9", &["reject"]).exits(0);
+    lab.answer("b*'", &["approve", "--always"]).exits(0);
+    assert!(!finish(run).exits(0).stderr.contains("dummy9"));
+    lab.cli(&["why", "exec", "echo", "push", "a b*"]).exits(0);
+    lab.cli(&["why", "exec", "echo", "push", "a bc"]).exits(1);
+}
+
+#[test]
 fn a_host_or_a_request_is_reached_only_once_approved() {
     let (lab, site) =
         site("net.allow = ['GET api.test:PORT/**']\nnet.ask = ['*']\nnet.deny = ['unknown.test']");
@@ -157,7 +174,7 @@ fn the_prompt_opens_only_at_the_persons_key_and_puts_a_full_screen_back() {
     // Nothing is drawn over the agent's screen.
     assert!(!session.press("\n", "press Ctrl-]").contains("asks to"));
     session.expect("forged");
-    session.press("\x1d", "mkdir asks to write");
+    session.press("\x1d", "mkdir asks to mkdir");
     session.expect("q  later");
     // As a terminal's answer to the agent's query would come.
     std::io::Write::write_all(&mut session.master, b"\x1b[?1;2$y\r").unwrap();

@@ -88,6 +88,16 @@ fn a_run_that_a_violation_has_paused_is_resumed_or_killed_by_name() {
 }
 
 #[test]
+fn all_means_those_of_the_name_and_user_that_are_given() {
+    let lab = Lab::new();
+    let [one, two] = ["one", "two"].map(|name| lab.named_probe(name));
+    assert_eq!(lab.cli(&["kill", "--all", "--user", "4242"]).ok(), "");
+    lab.cli(&["kill", "--all", "--name", "one"]).exits(0);
+    assert_eq!((one.finish(), two.finish()), (Some(137), Some(0)));
+    lab.cli(&["log", "export", "--name", "one"]).says(&["\"name\":\"one\""]);
+}
+
+#[test]
 fn no_run_can_reach_a_control_socket() {
     let lab = Lab::with_policy("files.write = ['~']");
     let _other = lab.named_probe("other");
@@ -143,7 +153,7 @@ fn top_shows_runs_events_and_questions_and_takes_answers() {
     assert_eq!(probe.read(".env"), Err(libc::EACCES));
     session.shows("", "deny  read");
     probe.tell(&format!("{}\ts:asked\t0755", libc::SYS_mkdir));
-    session.shows("", "probe asks to write");
+    session.shows("", "probe asks to mkdir");
     session.shows("y", "Enter to approve once");
     session.shows("\r", "done: approve");
     assert_eq!(probe.answer(), "0");

@@ -44,12 +44,13 @@ fn programs_hold_only_their_run_and_leave_with_it() {
     assert_eq!(probe.read(".env"), Err(EACCES));
     lab.host("cat .env");
     let cgroup = std::path::PathBuf::from(format!("/sys/fs/cgroup/agent-run-{}", probe.child.id()));
-    let pins = std::path::Path::new("/sys/fs/bpf").join(cgroup.file_name().unwrap());
-    assert_eq!([cgroup.exists(), pins.exists()], [decider() == "ebpf"; 2]);
+    let pins = format!("agent-run-{}-", probe.child.id());
+    let is_pinned = || lab.host("ls /sys/fs/bpf").contains(&pins);
+    assert_eq!([cgroup.exists(), is_pinned()], [decider() == "ebpf"; 2]);
     probe.child.kill().unwrap();
     probe.finish();
     eventually("the next run sweeps up", || {
-        lab.sh("true").status == 0 && !cgroup.exists() && !pins.exists()
+        lab.sh("true").status == 0 && !cgroup.exists() && !is_pinned()
     });
 }
 

@@ -99,9 +99,7 @@ fn chosen_paths_are_applied_or_discarded_with_what_they_need() {
     );
     lab.cli(&["apply", "nothing"]).exits(125).says(&["has no change there"]);
     lab.cli(&["apply", "../x"]).exits(125).says(&["outside the workspace"]);
-    lab.host(
-        "cd src; agent-run apply a ../new/dir/x ../c || agent-run apply -- a ../new/dir/x ../c",
-    );
+    lab.host("cd src; agent-run apply a ../new/dir/x ../c");
     lab.cli(&["discard", "gone/d"]).exits(0);
     lab.host(
         "grep -q more src/a; ls new/dir/x c gone/d; no ls docs/c; no ls new/y; echo mine >>src/a",
@@ -121,6 +119,8 @@ fn what_the_user_has_changed_meanwhile_is_not_overwritten() {
         ("echo agent >new", "echo user >new", "new"),
         ("rm -r gone", "echo user >gone/mine", "gone/mine"),
         ("echo agent >docs/c", "mv docs old; mv gone docs; mv docs/d docs/c", "docs/c"),
+        ("echo agent >docs/new", "rm -r docs", "docs"),
+        ("rm -r gone", "mv src gone", "gone/src/deep/b"),
         ("echo agent >src/a", outside, "src"),
     ] {
         let lab = lab();
@@ -160,7 +160,7 @@ fn commits_are_held_too_and_a_look_by_git_is_no_conflict() {
     reviewed(&lab, "git mv src lib; printf '\\tx \\n' >>f; git commit -qam second")
         .says(&["changes in .git"]);
     lab.host("agent-run diff | git apply --check");
-    assert_eq!(lab.host("touch f; git status -s; git log --format=%s"), "first\n");
+    assert_eq!(lab.host("touch turns; git status -s; git log --format=%s"), "first\n");
     lab.cli(&["apply"]).exits(0);
     assert_eq!(lab.host("git fsck; git status -s; git log --format=%s"), "second\nfirst\n");
 
@@ -180,6 +180,15 @@ fn a_job_is_all_or_nothing_and_an_older_review_must_be_named() {
     lab.cli(&["apply"]).exits(125).says(&["name one of"]);
     lab.cli(&["apply", "older"]).exits(125).says(&["both a run and a path"]);
     assert!(lab.exists("f") && lab.exists("done") && !lab.exists("older"));
+}
+
+#[test]
+fn a_path_never_means_another_projects_run_and_what_was_only_opened_is_no_change() {
+    let lab = lab();
+    lab.host("mkdir ~/other; cd ~/other; agent-run --review --name docs -- touch theirs; cd ../project; chmod 555 src/deep");
+    reviewed(&lab, "echo x >docs/c; : <>f; mv src lib");
+    lab.host("echo mine >f; agent-run apply docs; no ls ~/other/theirs; grep -q x docs/c; agent-run apply");
+    assert_eq!(lab.host("cat f; stat -c %a lib/deep; chmod 755 lib/deep"), "mine\n555\n");
 }
 
 #[test]
@@ -225,7 +234,7 @@ fn an_apply_that_is_killed_at_any_step_is_completed_or_undone() {
         lab.cli(&["diff"]).exits(0);
         assert_eq!(&lab.host(STATE), if (call, at) == ("syncfs", 1) { &before } else { &after });
     }
-    // By now `gone` has been emptied, and `src/a` taken away.
+    // By now `gone` has been taken away.
     let lab = killed("renameat2", 3);
     lab.host("echo mine >new");
     lab.cli(&["diff"]).exits(0).says(&["undid an apply"]);

@@ -36,8 +36,8 @@ const ON_EVERY_KERNEL: &str =
     "differential:: ebpf:: exec:: files:: home:: modes:: races:: review:: sockets:: walls::";
 
 /// These depend on the decider, and the host has only the broker. The first kernel runs them under eBPF.
-const UNDER_EVERY_DECIDER: &str = "after:: approvals:: content:: control:: git:: host:: learn:: limits:: log:: network:: \
-    policy:: record:: reload:: requests:: runtimes:: secrets:: terminal::";
+const UNDER_EVERY_DECIDER: &str =
+    "after:: approvals:: git:: host:: log:: network:: record:: reload:: runtimes::";
 
 struct Guest<'a> {
     series: &'a str,

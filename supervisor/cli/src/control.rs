@@ -11,6 +11,7 @@ use serde_json::json;
 use crate::args::Options;
 use crate::log::text::command;
 use crate::output::{Output, explanation, size, tell};
+use crate::select::whose;
 use crate::source::Source;
 
 #[derive(Args)]
@@ -18,7 +19,7 @@ pub struct Targets {
     /// An id, the start of one, or a name
     #[arg(required_unless_present = "all")]
     runs: Vec<String>,
-    /// Every live run that you can see
+    /// Every live run that you can see, or that --name and --user choose
     #[arg(long, conflicts_with = "runs")]
     all: bool,
 }
@@ -26,14 +27,14 @@ pub struct Targets {
 pub const COLUMNS: [&str; 9] =
     ["RUN", "NAME", "USER", "STATE", "AGE", "PROCS", "CPU", "MEMORY", "COMMAND"];
 
-fn running(source: &mut Source) -> Result<Vec<Run>> {
-    source.runs(&Filter { running: true, ..Filter::default() })
+fn running(options: &Options, source: &mut Source) -> Result<Vec<Run>> {
+    source.runs(&Filter { running: true, ..whose(options)? })
 }
 
 /// A run that ends while it is asked is left out.
-pub fn survey(source: &mut Source) -> Result<Vec<(Run, Obeyed)>> {
+pub fn survey(options: &Options, source: &mut Source) -> Result<Vec<(Run, Obeyed)>> {
     let mut live = Vec::new();
-    for run in running(source)? {
+    for run in running(options, source)? {
         match source.order(&run.start.id, &Order::Status) {
             Ok(status) => live.push((run, status)),
             // It is starting, ending or not answering, and has no more to tell.
@@ -76,7 +77,7 @@ pub fn clock(seconds: i64) -> String {
 }
 
 pub fn ps(options: &Options) -> Result<i32> {
-    let (live, mut output) = (survey(&mut Source::open(options)?)?, Output::new());
+    let (live, mut output) = (survey(options, &mut Source::open(options)?)?, Output::new());
     if !options.json {
         let mut rows =
             Vec::from_iter([COLUMNS.map(String::from)].into_iter().chain(live.iter().map(row)));
@@ -101,7 +102,7 @@ pub fn ps(options: &Options) -> Result<i32> {
 /// A name stands for every live run that has it.
 pub fn order(options: &Options, targets: &Targets, order: &Order, done: &str) -> Result<i32> {
     let mut source = Source::open(options)?;
-    let live = running(&mut source)?;
+    let live = running(options, &mut source)?;
     let mut ids: Vec<_> =
         live.iter().filter(|_| targets.all).map(|run| run.start.id.clone()).collect();
     for wanted in &targets.runs {
@@ -114,6 +115,11 @@ pub fn order(options: &Options, targets: &Targets, order: &Order, done: &str) ->
         if ids.len() == before {
             let run = source.find(Some(wanted))?;
             ensure!(run.state == State::Running, "run {} is not running", run.start.id);
+            ensure!(
+                live.iter().any(|it| it.start.id == run.start.id),
+                "run {} has another name or user",
+                run.start.id
+            );
             ids.push(run.start.id);
         }
     }
@@ -135,18 +141,19 @@ pub fn order(options: &Options, targets: &Targets, order: &Order, done: &str) ->
     output.finish(failures.is_empty())
 }
 
-fn questions(source: &mut Source) -> Result<Vec<Question>> {
-    Ok(survey(source)?.into_iter().flat_map(|(_, status)| status.questions).collect())
+fn questions(options: &Options, source: &mut Source) -> Result<Vec<Question>> {
+    Ok(survey(options, source)?.into_iter().flat_map(|(_, status)| status.questions).collect())
 }
 
 pub fn approvals(options: &Options) -> Result<i32> {
     let mut output = Output::new();
-    for question in questions(&mut Source::open(options)?)? {
+    for question in questions(options, &mut Source::open(options)?)? {
         if options.json {
             output.json(&question)?;
             continue;
         }
-        let Question { id, run, program, pid, action, target, rule, reason, .. } = &question;
+        let Question { id, run, program, pid, target, rule, reason, .. } = &question;
+        let action = question.verb();
         let left = clock(question.expires.duration_since(Timestamp::now()).as_secs());
         output
             .line(format!("{id}  {action} {target}  [{program} {pid}, run {run}, {left} left]"))?;
@@ -166,7 +173,7 @@ pub fn approvals(options: &Options) -> Result<i32> {
 /// Only a whole id will do: the start of one could come to mean another question.
 pub fn answer(options: &Options, id: &str, answer: Answer) -> Result<i32> {
     let (mut source, id) = (Source::open(options)?, id.trim().to_lowercase());
-    let mut found = questions(&mut source)?.into_iter().filter(|it| it.id == id);
+    let mut found = questions(options, &mut source)?.into_iter().filter(|it| it.id == id);
     let question = found.next().with_context(|| {
         format!("no question `{id}` is waiting; `agent-run approvals` lists them")
     })?;
@@ -180,7 +187,7 @@ pub fn answer(options: &Options, id: &str, answer: Answer) -> Result<i32> {
     if options.json {
         output.json(&json!({ "question": question, "answer": answer, "note": obeyed.note }))?;
     } else {
-        output.line(format!("{done} {} {}", question.action, question.target))?;
+        output.line(format!("{done} {} {}", question.verb(), question.target))?;
         obeyed.note.into_iter().try_for_each(|note| output.line(note))?;
     }
     output.finish(true)

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use agent_run_policy::files::DESPITE;
 use agent_run_policy::learn::{Learner, Lesson, Use, preamble};
 use agent_run_policy::{PROJECT_POLICY, Policy};
-use agent_run_recorder::{Action, Change, Filter, Verdict};
+use agent_run_recorder::{Action, Change, Filter, Verdict, path_of};
 use agent_run_runner::Recipe;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -18,6 +18,7 @@ use serde_json::json;
 use crate::args::Options;
 use crate::output::{Output, count, tell};
 use crate::run::confine;
+use crate::select::one_run;
 use crate::setting::recipe;
 use crate::source::Source;
 
@@ -53,6 +54,13 @@ pub fn learn(options: &Options, learn: Learn) -> Result<i32> {
             path.display()
         );
     }
+    if let Some(path) = &output {
+        ensure!(
+            std::path::absolute(path)?.with_file_name("").is_dir(),
+            "cannot write {}: there is no such directory",
+            path.display()
+        );
+    }
     let (run, status) = match learn.from {
         Some(wanted) => (wanted, 0),
         None => {
@@ -64,7 +72,7 @@ pub fn learn(options: &Options, learn: Learn) -> Result<i32> {
         }
     };
     let mut source = Source::open(options)?;
-    let run = source.find(run.as_deref())?;
+    let run = one_run(options, &mut source, run.as_deref())?;
     let here = base.context.workspace.to_string_lossy();
     ensure!(
         run.start.workspace == here,
@@ -84,7 +92,8 @@ pub fn learn(options: &Options, learn: Learn) -> Result<i32> {
             .then(|| format!("the command exited with {status}, so it may need more than this")),
     );
     if let Some(path) = output {
-        lesson.lines.extend(base.selection.flags.iter().map(|(key, entry)| key.line(entry)));
+        // First, since what was learned may lift them.
+        lesson.lines.splice(..0, base.selection.flags.iter().map(|(key, entry)| key.line(entry)));
         write_new(&path, &base, &lesson, &crate::log::text::command(&run))?;
         let next = if path.ends_with(PROJECT_POLICY) {
             "run `agent-run trust`"
@@ -133,7 +142,8 @@ fn study(source: &mut Source, filter: &Filter, base: &Policy) -> Result<Lesson> 
         )) {
             return Ok(());
         }
-        let (path, from) = (Path::new(&event.target), event.detail.from.as_deref().map(Path::new));
+        let (path, from) = (path_of(&event.target), event.detail.from.as_deref().map(path_of));
+        let (path, from) = (path.as_path(), from.as_deref());
         // Whatever set that rule aside will do so again, or has an event of its own.
         let is_set_aside =
             event.reason.starts_with(DESPITE) && event.rule.starts_with("builtin/git");

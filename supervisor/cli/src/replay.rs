@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
 use agent_run_policy::{Context, Judgement, Level, Selection, Verdict};
-use agent_run_recorder::{Action, Filter};
+use agent_run_recorder::{Action, Filter, path_of};
 use agent_run_runner::Recipe;
 use anyhow::Result;
 use serde_json::json;
@@ -38,7 +38,7 @@ pub fn replay(options: &Options, policy: String, which: &Runs) -> Result<i32> {
         policies.insert(here.to_string_lossy().into_owned(), (compile(here)?, HashMap::new()));
     }
 
-    let (mut differences, mut judged) = (BTreeMap::<_, Difference>::new(), 0);
+    let (mut differences, mut judged, mut partial) = (BTreeMap::<_, Difference>::new(), 0, 0);
     for run in &runs {
         let workspace = &run.start.workspace;
         if !policies.contains_key(workspace) {
@@ -56,9 +56,13 @@ pub fn replay(options: &Options, policy: String, which: &Runs) -> Result<i32> {
                     (event.action, event.target.strip_prefix("read "))
                 {
                     progress
-                        .suppose(progress.in_force() | policy.files.triggered_by(path.as_ref()));
+                        .suppose(progress.in_force() | policy.files.triggered_by(&path_of(path)));
                 }
                 let Some(question) = event.question(&policy.context) else { return Ok(()) };
+                if event.is_partial() {
+                    partial += u64::from(event.count);
+                    return Ok(());
+                }
                 judged += u64::from(event.count);
                 // A rename or a link needs write on both names.
                 let other = event
@@ -70,7 +74,7 @@ pub fn replay(options: &Options, policy: String, which: &Runs) -> Result<i32> {
                     (
                         agent_run_policy::Question::File(
                             agent_run_policy::Access::Write,
-                            from.clone().into(),
+                            path_of(&from),
                         ),
                         from,
                     )
@@ -139,6 +143,13 @@ pub fn replay(options: &Options, policy: String, which: &Runs) -> Result<i32> {
         ))?;
     }
     output.flush()?;
+    runs.iter().for_each(crate::log::mention_holes);
+    if partial > 0 {
+        tell(&[format!(
+            "agent-run: {} could not be judged, since a part was redacted or cut",
+            count(partial, "event")
+        )]);
+    }
     let blind = runs.iter().filter(|run| run.start.level != Some(Level::All)).count() as u64;
     if blind > 0 {
         tell(&[format!(

@@ -25,6 +25,10 @@ pub fn run(options: &Options, command: Vec<OsString>, mcp: bool) -> Result<i32> 
         tell(&summary(&outcome));
     }
     if options.service && matches!(outcome.ending, Ending::Killed { .. }) {
+        let directory = std::env::var_os("RUNTIME_DIRECTORY");
+        _ = directory.map(|it| {
+            std::fs::write(std::path::Path::new(&it).join(agent_run_daemon::units::KILLED), "")
+        });
         // No command can end us by this signal, which we pass on. The unit is told not to restart after it.
         _ = SigSet::from(SIGTERM).thread_unblock().and_then(|()| raise(SIGTERM));
     }

@@ -1,7 +1,9 @@
 //! Choosing runs and events on the command line.
 
+use std::os::unix::fs::MetadataExt;
+
 use agent_run_policy::quota::duration;
-use agent_run_recorder::{Action, Filter, Verdict};
+use agent_run_recorder::{Action, Filter, Run, Verdict};
 use anyhow::{Context, Result};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -80,6 +82,28 @@ fn moment(text: &str) -> Result<Zoned, String> {
     })
 }
 
+/// The runs that `--name` and `--user` choose.
+pub fn whose(options: &Options) -> Result<Filter> {
+    let uid = |user: &String| {
+        let named = || Some(nix::unistd::User::from_name(user).ok()??.uid.as_raw());
+        user.parse()
+            .ok()
+            .or_else(named)
+            .with_context(|| format!("there is no user called `{user}`"))
+    };
+    let uid = options.user.as_ref().map(uid).transpose()?;
+    Ok(Filter { name: options.name.clone(), uid, ..Filter::default() })
+}
+
+/// The run that is `wanted`, or else the latest of those.
+pub fn one_run(options: &Options, source: &mut Source, wanted: Option<&str>) -> Result<Run> {
+    if wanted.is_some() || (options.name.is_none() && options.user.is_none()) {
+        return source.find(wanted);
+    }
+    let runs = source.runs(&whose(options)?)?.into_iter();
+    runs.max_by_key(|run| run.number).context("no run matches; `agent-run log --runs` lists them")
+}
+
 impl Runs {
     /// Whether anything but the latest run is asked for.
     pub fn is_given(&self, options: &Options) -> bool {
@@ -92,13 +116,6 @@ impl Runs {
     pub fn filter(&self, options: &Options, source: &mut Source) -> Result<Filter> {
         let day = self.on.as_ref().map(Zoned::start_of_day).transpose()?;
         let next_day = day.as_ref().map(Zoned::tomorrow).transpose()?;
-        let uid = |user: &String| {
-            let named = || Some(nix::unistd::User::from_name(user).ok()??.uid.as_raw());
-            user.parse()
-                .ok()
-                .or_else(named)
-                .with_context(|| format!("there is no user called `{user}`"))
-        };
         Ok(Filter {
             run: self
                 .run
@@ -106,11 +123,9 @@ impl Runs {
                 .map(|run| source.find(Some(run)))
                 .transpose()?
                 .map(|it| it.start.id),
-            name: options.name.clone(),
-            uid: options.user.as_ref().map(uid).transpose()?,
             since: day.as_ref().or(self.since.as_ref()).map(Zoned::timestamp),
             until: next_day.as_ref().or(self.until.as_ref()).map(Zoned::timestamp),
-            ..Filter::default()
+            ..whose(options)?
         })
     }
 
@@ -128,8 +143,11 @@ impl Events {
         // The record has resolved paths, and the end of this one may be gone by now.
         let path = self.path.as_ref().map(|path| {
             let path = std::path::absolute(path)?;
+            // A program is recorded by the name that it was called by.
+            let is_program = path.metadata().is_ok_and(|it| it.is_file() && it.mode() & 0o111 != 0);
             let exists = path
                 .ancestors()
+                .skip(usize::from(is_program))
                 .find_map(|it| Some((it.canonicalize().ok()?, path.strip_prefix(it).ok()?)));
             anyhow::Ok(exists.map_or(path.clone(), |(real, rest)| real.join(rest)))
         });

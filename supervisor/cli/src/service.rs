@@ -32,7 +32,7 @@ pub enum Task {
     BackOff { first: u64, most: u64 },
     /// After each health check: restart the instance once enough have failed in a row
     #[command(hide = true)]
-    Checked { name: String, instance: u8, failures: u64 },
+    Checked { instance: u8, failures: u64 },
 }
 
 pub fn perform(options: &Options, task: Task) -> Result<i32> {
@@ -50,12 +50,20 @@ pub fn perform(options: &Options, task: Task) -> Result<i32> {
         }
         Task::Install { file } => output.line(format!("started {}", install(options, &file)?))?,
         Task::Remove { name } => {
-            ensure!(remove(&name)?, "no service called `{name}` is installed");
+            require_root()?;
+            units::check_name(&name)?;
+            let target = units::target(&name);
+            ensure!(
+                Path::new(UNITS).join(&target).exists(),
+                "no service called `{name}` is installed"
+            );
+            systemctl(&["disable", "--now", &target])?;
+            clear(&name)?;
             systemctl(&["daemon-reload"])?;
-            output.line(format!("removed {}", units::target(&name)))?
+            output.line(format!("removed {target}"))?
         }
         Task::BackOff { first, most } => back_off(first, most)?,
-        Task::Checked { name, instance, failures } => checked(options, &name, instance, failures)?,
+        Task::Checked { instance, failures } => checked(options, instance, failures)?,
     }
     output.finish(true)
 }
@@ -84,7 +92,7 @@ fn install(options: &Options, file: &Path) -> Result<String> {
         recipe(&Options { policy: service.policy.clone(), user, workspace, ..options.clone() })?;
     recipe.compile(&recipe.layers()?)?;
     let (texts, target) = (service.units(&std::env::current_exe()?)?, units::target(&service.name));
-    remove(&service.name)?;
+    clear(&service.name)?;
     for (name, text) in texts {
         fs::write(Path::new(UNITS).join(&name), text)
             .with_context(|| format!("cannot write {UNITS}/{name}"))?;
@@ -93,18 +101,14 @@ fn install(options: &Options, file: &Path) -> Result<String> {
     systemctl(&["enable", "--now", &target]).map(|()| target)
 }
 
-/// Returns whether there was such a service.
-fn remove(name: &str) -> Result<bool> {
-    require_root()?;
-    units::check_name(name)?;
-    let files = units::files(name).map(|file| Path::new(UNITS).join(file));
-    if !files[0].exists() {
-        return Ok(false);
-    }
-    systemctl(&["disable", "--now", &units::target(name)])?;
+/// Stops a service's instances, and removes its files. Its target stays up, for those that need it.
+fn clear(name: &str) -> Result<()> {
     systemctl(&["stop", &format!("agent-run-{name}@*.service")])?;
+    let files = units::files(name).map(|file| Path::new(UNITS).join(file));
     files.iter().filter(|file| file.exists()).try_for_each(fs::remove_file)?;
-    Ok(true)
+    let kept =
+        (1..=u8::MAX).map(|instance| PathBuf::from(format!("/run/agent-run-{name}.{instance}")));
+    Ok(kept.filter(|it| it.exists()).try_for_each(fs::remove_dir_all)?)
 }
 
 fn number_in(path: &Path) -> Option<u64> {
@@ -129,15 +133,15 @@ fn back_off(first: u64, most: u64) -> Result<()> {
     Ok(fs::write(path, wait.to_string())?)
 }
 
-fn checked(options: &Options, name: &str, instance: u8, failures: u64) -> Result<()> {
+fn checked(options: &Options, instance: u8, failures: u64) -> Result<()> {
+    let name = options.name.as_ref().context("this is for systemd to run")?;
     let path = PathBuf::from(format!("/run/agent-run-{name}.{instance}.failures"));
     // A restart would undo a pause, and a paused run cannot pass.
     let is_paused = || {
-        let live =
-            Source::open(options).and_then(|mut source| survey(&mut source)).unwrap_or_default();
-        live.iter().any(|(run, it)| {
-            run.start.name.as_deref() == Some(name) && it.condition != Condition::Running
-        })
+        let live = Source::open(options)
+            .and_then(|mut source| survey(options, &mut source))
+            .unwrap_or_default();
+        live.iter().any(|(_, it)| it.condition != Condition::Running)
     };
     let has_failed =
         std::env::var("SERVICE_RESULT").is_ok_and(|it| it != "success") && !is_paused();

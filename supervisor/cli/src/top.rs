@@ -50,7 +50,7 @@ pub fn top(options: &Options) -> Result<i32> {
     let mut watch = || {
         let (mut top, since) = (Top::default(), Timestamp::now() - Duration::from_secs(60));
         loop {
-            top.refresh(&mut source, since)?;
+            top.refresh(options, &mut source, since)?;
             terminal.draw(|frame| top.draw(frame))?;
             if !event::poll(REFRESH)? {
                 continue;
@@ -73,8 +73,8 @@ pub fn top(options: &Options) -> Result<i32> {
 }
 
 impl Top {
-    fn refresh(&mut self, source: &mut Source, since: Timestamp) -> Result<()> {
-        self.live = survey(source)?;
+    fn refresh(&mut self, options: &Options, source: &mut Source, since: Timestamp) -> Result<()> {
+        self.live = survey(options, source)?;
         let (now, before) = (Instant::now(), std::mem::take(&mut self.load));
         for (run, Obeyed { usage, .. }) in &self.live {
             let load = match before.get(&run.start.id) {
@@ -92,7 +92,7 @@ impl Top {
             self.chosen = self.live.first().map(|(run, _)| run.start.id.clone());
         }
         self.after = source.events(
-            &Filter { since: Some(since), after: self.after, ..Filter::default() },
+            &Filter { since: Some(since), after: self.after, ..crate::select::whose(options)? },
             |event| {
                 self.events.push_back(event);
                 self.events.drain(..self.events.len().saturating_sub(MAX_EVENTS));
@@ -195,7 +195,11 @@ impl Top {
             let left = clock(it.expires.duration_since(Timestamp::now()).as_secs());
             let line = Line::from(printable(format!(
                 "{} {left:>6} run {} {} asks to {} {}",
-                it.id, it.run, it.program, it.action, it.target
+                it.id,
+                it.run,
+                it.program,
+                it.verb(),
+                it.target
             )));
             if at == 0 { line.bold() } else { line }
         });

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use agent_run_matcher::event::Denial;
 use agent_run_recorder::{
-    Action, Digest, End, Event, Filter, Findings, Line, PolicyText, Pruned, PublicKey, Recorded,
-    Retention, Run, Start,
+    Action, Change, Digest, End, Event, Filter, Findings, Line, PolicyText, Pruned, PublicKey,
+    Recorded, Retention, Run, Start,
 };
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -171,11 +171,24 @@ pub struct Question {
     pub pid: u32,
     pub program: String,
     pub action: Action,
+    /// Of a write.
+    pub change: Option<Change>,
     pub target: String,
     pub rule: String,
     pub reason: String,
     /// The lines that `always` would add to the policy.
     pub always: Option<String>,
+}
+
+impl Question {
+    /// What is to be done to the target.
+    pub fn verb(&self) -> &'static str {
+        match self.change {
+            None | Some(Change::Create | Change::Modify) => self.action.name(),
+            Some(Change::Metadata) => "set attributes of",
+            Some(change) => change.name(),
+        }
+    }
 }
 
 /// Base64 in JSON.

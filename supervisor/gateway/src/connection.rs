@@ -125,7 +125,10 @@ impl Connection {
             || (watched && [80, 443].contains(&destination.port))
         {
             Opening::Always
-        } else if watched || gateway.secrets.any_goes_to(&destination) {
+        } else if watched
+            || policy.net.may_narrow_requests(&destination)
+            || gateway.secrets.any_goes_to(&destination)
+        {
             Opening::IfHttp
         } else {
             Opening::No
@@ -163,7 +166,10 @@ impl Connection {
             _ => None,
         };
         let is_watched = match since {
-            Since::Dial => false,
+            Since::Dial => {
+                self.opening < Opening::Always
+                    && policy.net.judges_requests(&self.destination, &self.client)
+            }
             Since::Trigger => policy.net.may_narrow_requests(&self.destination),
             Since::Reload => {
                 self.opening > Opening::No || self.gateway.meters.count(Resource::Upload)

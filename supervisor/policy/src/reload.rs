@@ -22,6 +22,9 @@ impl Policy {
                 .collect()
         };
         let fixed = [
+            // The record says of the whole run what it left out and let through.
+            (next.level < self.level, "`record.level = \"all\"`"),
+            (next.audits() && !self.audits(), "`mode = \"enforce\"`"),
             (triggers(&next) != triggers(self), "the triggers of [[after]]"),
             (next.env != self.env, "the command's environment, or its secrets' names"),
             (next.net.published != self.net.published, "the published ports"),

@@ -1,5 +1,6 @@
 //! One run as JSON Lines, with all that it takes to verify it elsewhere.
 
+use std::cell::Cell;
 use std::collections::HashSet;
 use std::io::{BufRead, Read};
 
@@ -96,6 +97,11 @@ pub fn verify_export(mut input: impl BufRead, key: PublicKey) -> Result<Findings
         }
     }
     let mut findings = Findings::new(key);
-    checker.finish(|digest| policies.contains(digest), &mut findings);
+    let named = Cell::new(0);
+    let has = |digest: &_| policies.contains(digest).then(|| named.update(|it| it + 1)).is_some();
+    checker.finish(has, &mut findings);
+    if findings.faults.is_empty() && named.get() < policies.len() {
+        findings.fault(None, None, "a policy was inserted that the run does not name");
+    }
     Ok(findings)
 }

@@ -39,7 +39,8 @@ pub use export::{Line, verify_export};
 pub use fold::Folder;
 pub use key::{Digest, Hex, PublicKey};
 pub use model::{
-    Action, Change, Detail, End, Event, Outcome, PolicyText, Recorded, Run, Start, State, Via, text,
+    Action, Change, Detail, End, Event, Outcome, PolicyText, Recorded, Run, Start, State, Via,
+    path_of, text,
 };
 pub use prune::{Pruned, Retention};
 pub use query::Filter;

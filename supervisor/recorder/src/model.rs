@@ -2,6 +2,8 @@
 
 use std::ffi::OsString;
 use std::fmt;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
 
 use agent_run_policy::models::Tokens;
 use agent_run_policy::{
@@ -311,9 +313,9 @@ impl Event {
         let words =
             || shlex::split(&self.target).map(|words| words.into_iter().map(OsString::from));
         let (action, words): (_, Vec<OsString>) = match self.action {
-            Action::Read => return Some(Question::File(Access::Read, self.target.clone().into())),
+            Action::Read => return Some(Question::File(Access::Read, path_of(&self.target))),
             Action::Write => {
-                return Some(Question::File(Access::Write, self.target.clone().into()));
+                return Some(Question::File(Access::Write, path_of(&self.target)));
             }
             Action::Exec => {
                 return words()
@@ -338,6 +340,12 @@ impl Event {
         };
         let question = Question::new(action, &words, &context.workspace, context).ok()?;
         Some(question.for_program(Some(self.program.clone().into())))
+    }
+
+    /// Whether the target has lost a part, to redaction or for its length.
+    pub fn is_partial(&self) -> bool {
+        self.target.contains(crate::redact::MARK)
+            || (self.target.len() > 2048 && self.target.ends_with("..."))
     }
 
     /// The path or host that the event is about.
@@ -386,6 +394,23 @@ pub fn text(bytes: &[u8]) -> String {
         text.extend(chunk.invalid().escape_ascii().map(char::from));
     }
     text
+}
+
+/// The path that [`text`] wrote so.
+pub fn path_of(text: &str) -> PathBuf {
+    let mut pieces = text.split("\\x");
+    let mut bytes = Vec::from(pieces.next().unwrap_or_default());
+    for piece in pieces {
+        let byte = piece
+            .get(..2)
+            .and_then(|it| u8::from_str_radix(it, 16).ok())
+            .filter(|it| !it.is_ascii());
+        match byte {
+            Some(byte) => bytes.extend([byte].iter().chain(&piece.as_bytes()[2..])),
+            None => bytes.extend(b"\\x".iter().chain(piece.as_bytes())),
+        }
+    }
+    OsString::from_vec(bytes).into()
 }
 
 /// For our own types, which always serialise.

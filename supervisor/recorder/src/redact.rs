@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use agent_run_policy::content::KNOWN_KEYS;
 use regex::bytes::{Captures, Regex, RegexBuilder};
 
-const MARK: &[u8] = b"[redacted]";
+pub const MARK: &str = "[redacted]";
 
 /// The end of a name that is given a credential: `GITHUB_TOKEN`, `--api-key`, `X-Amz-Signature`.
 const NAME: &str = "(?i:token|secret|pass(?:word|wd|phrase)|[_-](?:pass|pwd|pat)|credentials?|signature\
@@ -13,18 +13,22 @@ const NAME: &str = "(?i:token|secret|pass(?:word|wd|phrase)|[_-](?:pass|pwd|pat)
 
 /// Up to its closing quote, or else a space or the next field of a query. Not a variable's name, nor
 /// the placeholder of a secret.
-const VALUE: &str = r#"(?:\\?"([^"\n$][^"\n]*?)\\?"|'([^'\n$][^'\n]*)'|([^\s"'&;$\[{][^\s"'&;]*))"#;
+const VALUE: &str = r#"(?:\\?"([^"\n$][^"\n]*?)\\?"|'((?:[^'\n$]|\$[^A-Z_{('\n])[^'\n]*)'|([^\s"'&;$\[{][^\s"'&;]*))"#;
 
-/// In each pattern, what is in a group is the credential. With no group, all of it is.
-fn in_context() -> [String; 9] {
+/// In each pattern, what is in a group is the credential. One with no group is passed over.
+fn in_context() -> [String; 11] {
     [
-        format!(r"'--[\w-]*?{NAME}=([^'\n$][^'\n]*)'"),
-        format!(r#"{NAME}\\?["']?(?:=| = |: ?){VALUE}"#),
+        // A script is no single word, although it is quoted as one.
+        r" -\w*c '".into(),
+        format!(r"'[\w-]*?{NAME}=((?:[^'\n$]|\$[^A-Z_{{('\n])[^'\n]*)'"),
+        format!(r#"{NAME}\\?["']?(?:=|[ \t]+=[ \t]*|: ?){VALUE}"#),
         format!(r"--[\w-]*?{NAME} {VALUE}"),
         format!(r"[?&](?:key|code)={VALUE}"),
-        r#"(?i:authorization|cookie)\\?["']?: ?\\?["']?([^\s"'\\$][^"'\n\\$]*[^\s"'\\$])"#.into(),
+        // To the end of a header that is quoted, and else only a word.
+        r#"["'][\w-]*?(?i:authorization|cookie)\\?["']?: ?\\?["']?([^\s"'\\$][^"'\n\\$]*[^\s"'\\$])"#.into(),
+        r#"(?i:authorization|cookie): ?\\?["']?((?i:basic |bearer |token )?[^\s"'\\$]+)"#.into(),
         r#"(?i:\bbearer) ([\w.~+/=-]{8,})"#.into(),
-        r#"://[^\s/@:'"]*:([^\s/'"]+)@|https?://([^\s/@:'"]+)@"#.into(),
+        r#"://[^\s/@:'"]*:([^\s/'"]+)@|https?://([^\s/@:'"]+)@|://[\w.-]+:([^\s\d/'"][^\s'"@]*)@"#.into(),
         r#"\bcurl\b[^|;\n]*? (?:-u ?|--user[ =]|--proxy-user[ =])["']?[^\s:'"]*:([^\s'"]+)"#.into(),
         format!(
             r"(?:\b(?:mysql|mariadb)\w* (?:[^|;\n]*? )?-p|\b(?:sshpass|docker login)\b[^|;\n]*? -p ?){VALUE}"
@@ -58,7 +62,7 @@ impl Redactor {
 
     /// For a path or a host, where only what looks like a key is one.
     pub fn name<'a>(&self, text: &'a [u8]) -> Cow<'a, [u8]> {
-        self.shapes.replace_all(text, regex::bytes::NoExpand(MARK))
+        self.shapes.replace_all(text, regex::bytes::NoExpand(MARK.as_bytes()))
     }
 
     /// For a command line or other free text.
@@ -70,7 +74,7 @@ impl Redactor {
                 return whole.as_bytes().to_vec();
             };
             let (from, to) = (value.start() - whole.start(), value.end() - whole.start());
-            [&whole.as_bytes()[..from], MARK, &whole.as_bytes()[to..]].concat()
+            [&whole.as_bytes()[..from], MARK.as_bytes(), &whole.as_bytes()[to..]].concat()
         };
         self.contexts.replace_all(&self.name(text), hide).into_owned()
     }

@@ -199,11 +199,22 @@ fn credentials_go_and_the_rest_stays() {
         "mysql -u root -p@ db",
         "sshpass -p @ ssh host",
         "API_KEY = \"@\"",
+        "API_KEY      =\"@\"",
+        "sh -c 'TOKEN=@ rm -r x'",
+        "true cookie: @ rm -r x",
         "curl 'https://h/?X-Amz-Signature=@'",
     ];
     let cases = in_context
         .map(|line| (line, "dummy-1234".to_owned()))
         .into_iter()
+        .chain(
+            [
+                ("env 'PASSWORD=@' x", "a&b; c"),
+                ("x --password '@'", "$ecret"),
+                ("x https://u:@@h/", "p/w"),
+            ]
+            .map(|(line, value)| (line, value.into())),
+        )
         .chain(shaped.map(|key| ("echo @ done", key)));
     for (line, value) in cases {
         let redacted = redactor.line(line.replacen('@', &value, 1).as_bytes());

@@ -20,82 +20,77 @@ impl Review {
     pub fn apply(&self, changes: &[Change]) -> Result<()> {
         let ([host, upper], name) = (self.trees()?, self.staging());
         rustix::fs::mkdirat(&host.0, &name, Mode::RWXU).context("cannot write to the workspace")?;
-        let stage = || {
+        let prepare = || {
             let staging = host.subtree(&name)?;
-            let plan = self.stage(changes, &upper, &staging)?;
+            let plan = stage(changes, &upper, &staging)?;
             rustix::fs::syncfs(&staging.0)?;
             self.commit_to(&plan)?;
             anyhow::Ok((plan, staging))
         };
         let (plan, staging) =
-            stage().inspect_err(|_| _ = self.tidy()).context("nothing was applied")?;
+            prepare().inspect_err(|_| _ = self.tidy()).context("nothing was applied")?;
         self.carry_out(&plan, &host, &staging)?.context("nothing was applied")
     }
+}
 
-    fn stage(&self, changes: &[Change], upper: &Tree, staging: &Tree) -> Result<Plan> {
-        let (modes, replaced): (Vec<_>, Vec<_>) =
-            changes.iter().partition(|it| is_directory(it.before) && is_directory(it.after));
-        let take = |it: &&Change| Some((it.path.clone().into(), Step::Take(it.before?)));
-        let mut plan: Plan = replaced.iter().rev().filter_map(take).collect();
-        let first_put = plan.len();
-        plan.extend(
-            replaced.iter().filter_map(|it| Some((it.path.clone().into(), Step::Put(it.after?)))),
-        );
+fn stage(changes: &[Change], upper: &Tree, staging: &Tree) -> Result<Plan> {
+    let (modes, replaced): (Vec<_>, Vec<_>) =
+        changes.iter().partition(|it| is_directory(it.before) && is_directory(it.after));
+    let take = |it: &Change| Some((it.path.clone().into(), Step::Take(it.before?)));
+    let put = |it: &Change| Some((it.path.clone().into(), Step::Put(it.after?)));
+    // A file that is replaced is missing only between two steps.
+    let goes_first = |it: &Change| it.after.is_none() || is_directory(it.before);
+    let mut plan: Plan =
+        replaced.iter().rev().filter(|it| goes_first(it)).filter_map(|it| take(it)).collect();
+    plan.extend(
+        replaced.iter().flat_map(|it| [take(it).filter(|_| !goes_first(it)), put(it)]).flatten(),
+    );
 
-        let mut puts: Vec<_> = (first_put..).zip(&mut plan[first_put..]).collect();
-        puts.sort_by_key(|(_, (_, step))| step.entry().modified);
-        for (number, (path, step)) in puts {
-            let (path, name) = (Path::new(path), slot(number));
-            self.copy(upper, path, step.entry(), staging, &name)
-                .with_context(|| format!("cannot copy {}", path.display()))?;
-            *step = Step::Put(staging.entry(&name)?.context("the staging directory was changed")?);
-        }
-        let mode =
-            |it: &&Change| Some((it.path.clone().into(), Step::Mode(it.before?, it.after?.mode)));
-        plan.extend(modes.iter().filter_map(mode));
-        Ok(plan)
+    let mut puts: Vec<_> =
+        plan.iter_mut().enumerate().filter(|(_, it)| matches!(it.1, Step::Put(_))).collect();
+    puts.sort_by_key(|(_, (_, step))| step.entry().modified);
+    for (number, (path, step)) in puts {
+        let (path, name) = (Path::new(path), slot(number));
+        copy(upper, path, step.entry(), staging, &name)
+            .with_context(|| format!("cannot copy {}", path.display()))?;
+        *step = Step::Put(staging.entry(&name)?.context("the staging directory was changed")?);
     }
+    let mode =
+        |it: &&Change| Some((it.path.clone().into(), Step::Mode(it.before?, it.after?.mode)));
+    plan.extend(modes.iter().filter_map(mode));
+    Ok(plan)
+}
 
-    fn copy(
-        &self,
-        upper: &Tree,
-        path: &Path,
-        entry: Entry,
-        staging: &Tree,
-        name: &Path,
-    ) -> Result<()> {
-        let (to, private) = (&staging.0, Mode::RUSR | Mode::WUSR);
-        match entry.kind {
-            Kind::Directory => rustix::fs::mkdirat(to, name, Mode::RWXU)?,
-            Kind::Symlink => rustix::fs::symlinkat(
-                OsStr::from_bytes(&upper.read(path, Kind::Symlink, 0)?),
-                to,
-                name,
-            )?,
-            Kind::Fifo | Kind::Other => rustix::fs::mknodat(to, name, FileType::Fifo, private, 0)?,
-            Kind::File => {
-                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                let mut copy = File::from(rustix::fs::openat(to, name, flags, private)?);
-                let mut original = upper.file(path)?;
-                std::io::copy(&mut original, &mut copy)?;
-                copy_attributes(&original, &copy);
-            }
+fn copy(upper: &Tree, path: &Path, entry: Entry, staging: &Tree, name: &Path) -> Result<()> {
+    let (to, private) = (&staging.0, Mode::RUSR | Mode::WUSR);
+    match entry.kind {
+        Kind::Directory => rustix::fs::mkdirat(to, name, Mode::RWXU)?,
+        Kind::Symlink => rustix::fs::symlinkat(
+            OsStr::from_bytes(&upper.read(path, Kind::Symlink, 0)?),
+            to,
+            name,
+        )?,
+        Kind::Fifo | Kind::Other => rustix::fs::mknodat(to, name, FileType::Fifo, private, 0)?,
+        Kind::File => {
+            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+            let mut copy = File::from(rustix::fs::openat(to, name, flags, private)?);
+            let mut original = upper.file(path)?;
+            std::io::copy(&mut original, &mut copy)?;
+            copy_attributes(&original, &copy);
         }
-        if rustix::process::geteuid().is_root() {
-            let (uid, gid) = (Uid::from_raw(entry.owner.0), Gid::from_raw(entry.owner.1));
-            rustix::fs::chownat(to, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
-        }
-        if entry.kind != Kind::Symlink {
-            rustix::fs::chmodat(to, name, Mode::from(entry.mode), AtFlags::empty())?;
-        }
-        // What the agent wrote is newer than whatever the user has built meanwhile, and keeps its order.
-        let is_new = entry.modified > self.head.started.as_nanosecond();
-        let time = if is_new { Timestamp::now().as_nanosecond() } else { entry.modified };
-        let (seconds, nanos) = (time.div_euclid(1_000_000_000), time.rem_euclid(1_000_000_000));
-        let time = Timespec { tv_sec: seconds as i64, tv_nsec: nanos as i64 };
-        let times = Timestamps { last_access: time, last_modification: time };
-        Ok(rustix::fs::utimensat(to, name, &times, AtFlags::SYMLINK_NOFOLLOW)?)
     }
+    if rustix::process::geteuid().is_root() {
+        let (uid, gid) = (Uid::from_raw(entry.owner.0), Gid::from_raw(entry.owner.1));
+        rustix::fs::chownat(to, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
+    }
+    if entry.kind != Kind::Symlink {
+        rustix::fs::chmodat(to, name, Mode::from(entry.mode), AtFlags::empty())?;
+    }
+    // Newer than whatever the user has built meanwhile, and in the agent's order.
+    let now = Timestamp::now();
+    let time = Timespec { tv_sec: now.as_second(), tv_nsec: now.subsec_nanosecond().into() };
+    let times = Timestamps { last_access: time, last_modification: time };
+    Ok(rustix::fs::utimensat(to, name, &times, AtFlags::SYMLINK_NOFOLLOW)?)
 }
 
 /// Those that the workspace's file system takes.

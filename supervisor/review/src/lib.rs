@@ -65,7 +65,12 @@ impl Review {
             "--review keeps its changes in {}, which is inside the workspace; set XDG_STATE_HOME to a directory outside it",
             state.display()
         );
-        let earlier = Review::pending(state)?;
+        let mut earlier = Review::pending(state)?;
+        earlier.retain(|it| it.head.workspace == workspace);
+        ensure!(
+            !earlier.iter().any(Review::is_half_applied),
+            "an apply in this workspace is not finished; `agent-run diff` sees to one that was cut short"
+        );
         let directory = state.join(DIRECTORY).join(run);
         let handle = lay_out(&directory, workspace)
             .inspect_err(|_| _ = fs::remove_dir_all(&directory))
@@ -79,7 +84,7 @@ impl Review {
             staged: git_index::staged(&Tree::open(workspace)?),
         };
         store(&directory.join(HEAD), &head)?;
-        for review in earlier.iter().filter(|it| it.head.workspace == workspace) {
+        for review in earlier {
             review.note([Note::Superseded])?;
         }
         // Files are stamped by a clock that lags. From here on, none gets a stamp before the start.

@@ -19,6 +19,8 @@ const FILE: &str = "notes.jsonl";
 pub enum Note {
     /// What the workspace had there when the agent first changed the path.
     Found(OsString, Option<Entry>),
+    /// The workspace had this directory when the agent first changed something beneath it.
+    Above(OsString),
     /// An apply that failed put it back, and so stamped it at this time.
     Restored(OsString, i128),
     /// Applied, or dropped.
@@ -29,6 +31,7 @@ pub enum Note {
 #[derive(Default)]
 pub struct Notes {
     pub found: HashMap<PathBuf, Option<Entry>>,
+    pub above: HashSet<PathBuf>,
     pub restored: HashMap<PathBuf, i128>,
     pub settled: HashSet<PathBuf>,
     pub superseded: bool,
@@ -64,6 +67,7 @@ impl Review {
         for note in text.split(|byte| *byte == b'\n').flat_map(serde_json::from_slice) {
             match note {
                 Note::Found(path, entry) => _ = notes.found.insert(path.into(), entry),
+                Note::Above(path) => _ = notes.above.insert(path.into()),
                 Note::Restored(path, time) => _ = notes.restored.insert(path.into(), time),
                 Note::Settled(path) => _ = notes.settled.insert(path.into()),
                 Note::Superseded => notes.superseded = true,
@@ -74,7 +78,13 @@ impl Review {
 
     pub fn watcher(&self) -> Result<Watcher> {
         let ([host, _], workspace) = (self.trees()?, self.head.workspace.clone());
-        Ok(Watcher { host, workspace, file: self.notes_file()?, seen: HashSet::new() })
+        Ok(Watcher {
+            host,
+            workspace,
+            file: self.notes_file()?,
+            seen: HashSet::new(),
+            above: HashSet::new(),
+        })
     }
 }
 
@@ -84,6 +94,7 @@ pub struct Watcher {
     workspace: PathBuf,
     file: File,
     seen: HashSet<PathBuf>,
+    above: HashSet<PathBuf>,
 }
 
 impl Watcher {
@@ -93,7 +104,10 @@ impl Watcher {
             && self.seen.insert(path.into())
             && let Ok(entry) = self.host.entry(path)
         {
-            _ = append(&self.file, [Note::Found(path.into(), entry)]);
+            let above = path.ancestors().skip(1).take_while(|it| self.above.insert(it.into()));
+            let above = above.filter(|it| matches!(self.host.entry(it), Ok(Some(_))));
+            let above = above.map(|it| Note::Above(it.into()));
+            _ = append(&self.file, above.chain([Note::Found(path.into(), entry)]));
         }
     }
 }

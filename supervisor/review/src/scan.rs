@@ -20,31 +20,51 @@ struct Scan<'a> {
     upper: Tree,
     notes: Notes,
     changes: Vec<Change>,
-    /// Paths to look at, each with whether the upper layer alone says what is there.
-    waiting: Vec<(PathBuf, bool)>,
+    unchanged: Vec<PathBuf>,
+    waiting: Vec<(PathBuf, Within)>,
+}
+
+/// What is true of a directory above a path.
+#[derive(Clone, Copy, Default)]
+struct Within {
+    /// The upper layer alone says what is in it.
+    hides: bool,
+    /// The user has moved it here, which leaves no stamp on what is in it.
+    moved: bool,
 }
 
 impl Review {
     /// A directory comes before what is in it.
     pub fn changes(&self) -> Result<Vec<Change>> {
+        self.scan().map(|scan| scan.changes)
+    }
+
+    /// The same, once the run has ended. A file that it has only copied up is settled, or else the
+    /// copy would come to undo the user's next edit.
+    pub fn conclude(&self) -> Result<Vec<Change>> {
+        let Scan { changes, unchanged, .. } = self.scan()?;
+        self.settle(unchanged.iter().map(PathBuf::as_path)).map(|()| changes)
+    }
+
+    fn scan(&self) -> Result<Scan<'_>> {
         let ([host, upper], notes) = (self.trees()?, self.notes()?);
-        let waiting = vec![(PathBuf::new(), false)];
-        let mut scan = Scan { head: &self.head, host, upper, notes, changes: Vec::new(), waiting };
-        while let Some((path, hides)) = scan.waiting.pop() {
-            scan.visit(&path, hides)
+        let (changes, unchanged, waiting) = (Vec::new(), Vec::new(), vec![Default::default()]);
+        let mut scan = Scan { head: &self.head, host, upper, notes, changes, unchanged, waiting };
+        while let Some((path, within)) = scan.waiting.pop() {
+            scan.visit(&path, within)
                 .with_context(|| format!("cannot compare {}", path.display()))?;
         }
         scan.pair_renames();
-        Ok(scan.changes)
+        Ok(scan)
     }
 }
 
 impl Scan<'_> {
-    fn visit(&mut self, path: &Path, mut hides: bool) -> Result<()> {
+    fn visit(&mut self, path: &Path, within: Within) -> Result<()> {
         let before = self.host.entry(path)?;
         // A socket means nothing once its run has ended.
         let after = self.upper.entry(path)?.filter(|it| it.kind != Kind::Other);
-        let mut names = BTreeSet::new();
+        let (mut names, mut hides) = (BTreeSet::new(), within.hides);
         if is_directory(after) {
             let directory = self.upper.subtree(path)?;
             let mut value = [0];
@@ -56,12 +76,24 @@ impl Scan<'_> {
         if hides && is_directory(before) {
             names.extend(self.host.subtree(path)?.names()?);
         }
-        self.waiting.extend(names.into_iter().rev().map(|name| (path.join(name), hides)));
+        let is_settled = self.notes.settled.contains(path);
+        // A change to its entries would have set both times.
+        let is_moved = |it: Entry| self.is_recent(path, it) && it.changed != it.modified;
+        let moved = within.moved
+            || (path.parent().is_some() && !is_settled && before.is_some_and(is_moved));
+        self.waiting
+            .extend(names.into_iter().rev().map(|name| (path.join(name), Within { hides, moved })));
 
-        if self.notes.settled.contains(path) || !self.differs(path, before, after)? {
+        if is_settled {
             return Ok(());
         }
-        let conflicts = self.is_changed_by_user(path, before, after);
+        if !self.differs(path, before, after)? {
+            self.unchanged
+                .extend(after.filter(|it| it.kind != Kind::Directory).map(|_| path.into()));
+            return Ok(());
+        }
+        let conflicts =
+            (within.moved && before.is_some()) || self.is_changed_by_user(path, before, after);
         self.changes.push(Change { path: path.into(), before, after, renamed: None, conflicts });
         Ok(())
     }
@@ -100,7 +132,8 @@ impl Scan<'_> {
     fn is_changed_by_user(&self, path: &Path, now: Option<Entry>, after: Option<Entry>) -> bool {
         match (self.notes.found.get(path), now) {
             _ if self.stages_as_at_start(path, &self.host) => false,
-            (None | Some(None), None) => false,
+            (None, None) => self.notes.above.contains(path),
+            (Some(None), None) => false,
             (None, Some(now)) => self.is_recent(path, now),
             (Some(Some(_)), None) => true,
             (Some(None), Some(now)) => !(now.kind == Kind::Directory && is_directory(after)),
@@ -112,21 +145,22 @@ impl Scan<'_> {
         }
     }
 
+    /// A rename keeps a file's size, time and content.
     fn pair_renames(&mut self) {
         let size = |side: Option<Entry>, other: Option<Entry>| {
             side.filter(|it| it.kind == Kind::File && it.size > 0 && other.is_none())
-                .map(|it| it.size)
+                .map(|it| (it.size, it.modified))
         };
         let (deleted, added) =
             (|it: &Change| size(it.before, it.after), |it: &Change| size(it.after, it.before));
         let lost: HashSet<_> = self.changes.iter().filter_map(deleted).collect();
         let sizes: HashSet<_> =
             self.changes.iter().filter_map(added).filter(|it| lost.contains(it)).collect();
-        let digest = |tree: &Tree, change: &Change, size: Option<u64>| {
-            size.filter(|it| sizes.contains(it))?;
+        let digest = |tree: &Tree, change: &Change, size: Option<_>| {
+            let size = size.filter(|it| sizes.contains(it))?;
             let mut hasher = Sha256::new();
             std::io::copy(&mut tree.file(&change.path).ok()?, &mut hasher).ok()?;
-            Some(hasher.finalize())
+            Some((size, hasher.finalize()))
         };
         let mut sources = HashMap::<_, Vec<_>>::new();
         for (at, change) in self.changes.iter().enumerate().rev() {

@@ -57,6 +57,10 @@ impl Review {
         store(&self.directory.join(FILE), plan)
     }
 
+    pub fn is_half_applied(&self) -> bool {
+        self.directory.join(FILE).exists()
+    }
+
     /// Sees to an apply that was cut short, if there is one. The review is held.
     pub fn recover(&self) -> Result<Option<Recovery>> {
         if let Some(plan) = load(&self.directory.join(FILE))?

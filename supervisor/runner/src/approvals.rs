@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use agent_run_daemon::protocol::{Answer, Question};
 use agent_run_policy::{Judgement, lock, printable};
-use agent_run_recorder::{Action, Detail, text};
+use agent_run_recorder::{Action, Change, Detail, text};
 use agent_run_sandbox::{Actor, Channel};
 use anyhow::{Context, Result};
 use jiff::Timestamp;
@@ -33,7 +33,7 @@ const SAME_SEARCH: Duration = Duration::from_secs(2);
 const MAX_PENDING: usize = 32;
 
 /// Exactly what is asked about.
-type Operation = (Action, Vec<u8>);
+pub type Operation = (Action, Option<Change>, Vec<u8>);
 
 #[derive(Default)]
 pub struct Approvals {
@@ -76,7 +76,7 @@ struct Posted<'a> {
 
 impl Drop for Posted<'_> {
     fn drop(&mut self) {
-        let Posted { observer, actor, operation: (action, target), .. } = self;
+        let Posted { observer, actor, operation: (action, _, target), .. } = self;
         lock(&observer.approvals.pending).retain(|it| it.question.id != self.id);
         if let Some(mut child) = self.messenger.take() {
             _ = killpg(nix::unistd::Pid::from_raw(child.id() as i32), SIGKILL);
@@ -85,7 +85,7 @@ impl Drop for Posted<'_> {
         let (allowed, how, by) = self.outcome.clone();
         if !allowed && *action == Action::Exec {
             *lock(&observer.approvals.refused) =
-                Some(((*action, target.clone()), actor.pid, Instant::now()));
+                Some(((*action, None, target.clone()), actor.pid, Instant::now()));
         }
         let asked = self.judgement.clone();
         let (reason, fix) =
@@ -101,14 +101,13 @@ impl Observer {
     pub async fn ask_for_broker(
         self: Arc<Self>,
         actor: Actor,
-        action: agent_run_policy::Action,
-        target: Vec<u8>,
+        operation: Operation,
         judgement: Judgement,
         broker: OwnedFd,
     ) -> std::io::Result<()> {
         let broker = readiness::channel(Channel::<i32, ()>::from(broker))?;
         tokio::select! {
-            approved = self.ask(&actor, action.into(), &target, judgement) => {
+            approved = self.ask(&actor, operation, judgement) => {
                 if approved { broker.get_ref().send(&0, &[]) } else { Ok(()) }
             }
             // The caller has died.
@@ -120,11 +119,10 @@ impl Observer {
     pub async fn ask(
         self: &Arc<Self>,
         actor: &Actor,
-        action: Action,
-        target: &[u8],
+        operation: Operation,
         judgement: Judgement,
     ) -> bool {
-        let (operation, policy) = ((action, target.to_vec()), self.policy());
+        let ((action, change, ref target), policy) = (operation.clone(), self.policy());
         let standing = lock(&self.approvals.standing).get(&operation).cloned();
         if standing.is_some() {
             let detail = Detail { by: standing, ..Detail::default() };
@@ -149,6 +147,7 @@ impl Observer {
             pid: event.pid,
             program: event.program.clone(),
             action,
+            change,
             // The agent could pass off any part of a command as a password, to have it left out.
             target: text(&self.redact_lightly(action, target)),
             rule: event.rule.clone(),
@@ -235,5 +234,5 @@ impl Observer {
 
 /// One line that a terminal shows and does not obey.
 pub fn summary(question: &Question) -> String {
-    printable(format!("{} asks to {} {}", question.program, question.action, question.target))
+    printable(format!("{} asks to {} {}", question.program, question.verb(), question.target))
 }

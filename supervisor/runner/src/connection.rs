@@ -54,7 +54,7 @@ impl Witness for Watcher {
         target: &'a str,
         judgement: Judgement,
     ) -> Pin<Box<dyn Future<Output = bool> + Send + 'a>> {
-        Box::pin(self.0.ask(&self.1, action, target.as_bytes(), judgement))
+        Box::pin(self.0.ask(&self.1, (action, None, target.into()), judgement))
     }
 
     fn trigger(&self, blocks: Blocks, action: Action, target: &str) {

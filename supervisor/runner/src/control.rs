@@ -45,6 +45,8 @@ impl Observer {
         let mut wire = Wire::new(visitor)?;
         let (_, uid) = wire.peer()?;
         while let Some((request, _)) = wire.request(&Mutex::default())? {
+            let is_kill = matches!(request, Ok(Request::Control { order: Order::Kill, .. }));
+            let _parting = is_kill.then(|| lock(&self.parting));
             let obey = || {
                 ensure!(uid == 0 || uid == Uid::current().as_raw(), "the run is another user's");
                 match request.map_err(|why| anyhow!(why))? {

@@ -106,7 +106,9 @@ impl Observer {
         let judgement = Judgement {
             reason: text(&self.redact_name(judgement.reason.as_bytes())),
             // A line with a secret in it would not work without.
-            fix: judgement.fix.filter(|fix| self.redact_name(fix.as_bytes()) == fix.as_bytes()),
+            fix: judgement.fix.filter(|fix| {
+                self.redactor.line(&self.redact_name(fix.as_bytes())) == fix.as_bytes()
+            }),
             ..judgement
         };
         let program = text(&self.gateway().secrets.redact(&actor.program));

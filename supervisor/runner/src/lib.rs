@@ -175,6 +175,7 @@ fn launch(
         started: Instant::now(),
         approvals: Default::default(),
         obeying: Default::default(),
+        parting: Default::default(),
         paused: false.into(),
         ending: None.into(),
         ended: tokio::sync::watch::Sender::new(false),
@@ -217,6 +218,7 @@ fn launch(
         .as_ref()
         .map_or((FAILED, agent_run_recorder::Outcome::Failed), |it| it.record(&observer));
     let summary = scribe.finish(End { ended: Timestamp::now(), status, outcome })?;
+    drop(agent_run_policy::lock(&observer.parting));
     Ok(Outcome { id: observer.backing.id.clone(), ending: ending?, summary })
 }
 

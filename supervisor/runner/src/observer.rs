@@ -50,6 +50,8 @@ pub struct Observer {
     pub approvals: Approvals,
     /// Held while an order other than a kill is carried out.
     pub obeying: Mutex<()>,
+    /// Held while a kill is answered, so that the process does not exit first.
+    pub parting: Mutex<()>,
     pub paused: Mutex<bool>,
     /// Set once the run is to be ended.
     pub ending: Mutex<Option<Ending>>,
@@ -146,10 +148,15 @@ impl Observer {
                 let action = if change.is_some() { Action::Write } else { Action::Read };
                 self.record(&actor, action.into(), path.as_encoded_bytes(), judgement, detail, None)
             }
-            Notice::Question { action, target, judgement } => {
+            Notice::Question { action, change, target, judgement } => {
                 let observer = self.clone();
                 let ask = |broker| {
-                    tokio::spawn(observer.ask_for_broker(actor, action, target, judgement, broker))
+                    tokio::spawn(observer.ask_for_broker(
+                        actor,
+                        (action.into(), change, target),
+                        judgement,
+                        broker,
+                    ))
                 };
                 _ = waiting.map(ask)
             }

@@ -200,7 +200,8 @@ impl Supervisor<'_> {
         if !self.terminal.as_mut().is_some_and(|terminal| terminal.announce(question)) {
             let line = format!(
                 "agent-run: {}; answer with `agent-run approve {id}` or `reject {id}`\n",
-                summary(question)
+                // This may go to a log.
+                String::from_utf8_lossy(&self.observer.redactor.line(summary(question).as_bytes()))
             );
             _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
         }

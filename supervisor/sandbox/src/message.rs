@@ -86,6 +86,7 @@ pub enum Notice {
     /// A person is to decide. The answer is 0, or none for a refusal.
     Question {
         action: Action,
+        change: Option<Change>,
         target: Vec<u8>,
         judgement: Judgement,
     },

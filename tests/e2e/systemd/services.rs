@@ -44,8 +44,13 @@ fn instances_start_after_what_they_need_and_reach_only_what_is_granted_and_a_kil
             .count()
             == 2
     });
+    // As a service that needs it would.
+    root("systemctl start agent-run-client.target");
     std::thread::sleep(std::time::Duration::from_secs(4));
     assert_eq!([lines(&lab, "got1"), lines(&lab, "got2")], [["served 100% \"$HOME\" \\;"]; 2]);
+    root(&declare(&lab, "client", &client));
+    eventually("it is back", || lines(&lab, "got1").len() == 2);
+    root(&format!("{}; systemctl is-active agent-run-client@1", declare(&lab, "server", server)));
     root(
         "agent-run service remove client; agent-run service remove server; no ls /etc/systemd/system/agent-run-*; no agent-run service remove server",
     );

@@ -15,6 +15,7 @@ use serde_json::json;
 use crate::args::Options;
 use crate::output::{Output, count};
 use crate::progress::showing;
+use crate::select::one_run;
 use crate::source::{Source, one};
 
 #[derive(Subcommand)]
@@ -101,7 +102,7 @@ pub fn perform(options: &Options, task: Task) -> Result<i32> {
         }
         Task::Export { run } => {
             let mut source = source()?;
-            let id = source.find(run.as_deref())?.start.id;
+            let id = one_run(options, &mut source, run.as_deref())?.start.id;
             source.query(Query::Export(id), |message| match message {
                 Message::Line(line) => Ok(output.json(&line)?),
                 _ => Ok(()),

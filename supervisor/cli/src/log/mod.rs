@@ -29,7 +29,7 @@ pub struct Log {
     #[command(flatten)]
     events: Events,
     /// List the runs, and not their events
-    #[arg(long, group = "view")]
+    #[arg(long, group = "view", conflicts_with_all = ["verdict", "action", "program", "path", "host"])]
     runs: bool,
     /// Show the events in order [default]
     #[arg(long, group = "view")]
@@ -40,7 +40,7 @@ pub struct Log {
     /// Print OpenTelemetry logs, as OTLP/JSON
     #[arg(long, group = "view")]
     otlp: bool,
-    /// Wait for more events, until the run ends
+    /// Wait for more events, until the run ends if there is only one
     #[arg(short, long, conflicts_with_all = ["runs", "tree"])]
     follow: bool,
 }
@@ -65,6 +65,7 @@ pub fn log(options: &Options, log: Log) -> Result<i32> {
     let filter = log.which.or_latest(options, &mut source)?;
     let filter = log.events.narrow(filter)?;
     if log.tree {
+        source.runs(&filter)?.iter().for_each(mention_holes);
         return tree::show(&mut source, &filter, options.json);
     }
     let mut runs = Known { source: Source::open(options)?, runs: HashMap::new() };
@@ -125,7 +126,7 @@ impl Known {
     }
 }
 
-fn mention_holes(run: &Run) {
+pub fn mention_holes(run: &Run) {
     let holes = [
         (run.lost > 0)
             .then(|| format!("{} could not be recorded", count(run.lost as u64, "further denial"))),
@@ -135,5 +136,11 @@ fn mention_holes(run: &Run) {
         (run.state == State::Crashed)
             .then(|| "the run has no end: its last moments may be missing".into()),
     ];
-    tell(&holes.into_iter().flatten().map(|hole| format!("agent-run: {hole}")).collect::<Vec<_>>());
+    tell(
+        &holes
+            .into_iter()
+            .flatten()
+            .map(|hole| format!("agent-run: run {}: {hole}", run.start.id))
+            .collect::<Vec<_>>(),
+    );
 }

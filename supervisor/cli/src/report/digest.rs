@@ -127,6 +127,16 @@ impl Digest {
     }
 
     fn change(&mut self, event: &Event, change: Change) {
+        if let Some(from) = event.detail.from.as_ref().filter(|_| change == Change::Rename) {
+            // `0` comes just after `/`.
+            let beneath =
+                self.changed.extract_if(format!("{from}/")..format!("{from}0"), |_, it| {
+                    !matches!(it.fate, "deleted" | "temporary")
+                });
+            let moved: Vec<_> =
+                beneath.map(|(path, it)| (path.replacen(from, &event.target, 1), it)).collect();
+            self.changed.extend(moved);
+        }
         let mut note = |path: &str, fate: fn(Option<&str>) -> &'static str| {
             let fate = fate(self.changed.get(path).map(|it| it.fate));
             let changed = self.changed.entry(path.into()).or_insert(Changed {
@@ -150,7 +160,7 @@ impl Digest {
             Change::Modify | Change::Metadata => note(&event.target, there),
             // The record does not say whether a rename replaced something.
             Change::Rename => note(&event.target, |before| {
-                if matches!(before, Some("added" | "temporary")) { "added" } else { "replaced" }
+                if matches!(before, Some("added" | "temporary")) { "added" } else { "moved" }
             }),
             _ => note(
                 &event.target,

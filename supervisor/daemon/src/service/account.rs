@@ -23,6 +23,8 @@ pub struct Account {
     connections: AtomicUsize,
     /// Held while a long request is read.
     pub long_request: Mutex<()>,
+    /// Held while waiting to read the whole record, so that one user has one place in that queue.
+    pub reading_all: Mutex<()>,
     /// When the day began, and how many bytes have been recorded since.
     recorded: Mutex<Option<(Instant, u64)>>,
 }

@@ -128,7 +128,8 @@ impl Session {
             });
         }
         // The turn is given up before the client, who may never read, is told.
-        let (turn, mut answers) = (lock(&self.daemon.reading_all), Vec::new());
+        let (turn, mut answers) =
+            ((lock(&self.seat.0.reading_all), lock(&self.daemon.reading_all)), Vec::new());
         archive::answer(record, visitor, query, |message| Ok(answers.push(message)))?;
         drop(turn);
         Ok(answers.iter().try_for_each(|message| self.wire.tell(message))?)
@@ -138,12 +139,19 @@ impl Session {
         let visitor = self.daemon.visitor(self.peer.1);
         visitor.run(opened(&mut self.record)?, id)?;
         let live = lock(&self.daemon.runs).get(id).cloned().context("it is not running")?;
+        let may = visitor.rank == Rank::Admin || visitor.uid == live.owner;
         if *order != Order::Status {
-            let may = visitor.rank == Rank::Admin || visitor.uid == live.owner;
             ensure!(may, "only whoever started it, root and the admin group may control it");
             log::info!("user {} orders run {id} of user {}: {order:?}", visitor.uid, live.owner);
         }
-        Ok(self.wire.tell(&Message::Obeyed(live.order(visitor, order)?))?)
+        let mut obeyed = live.order(visitor, order)?;
+        // A question is not redacted as the record is, and is for whoever can answer it.
+        obeyed
+            .questions
+            .iter_mut()
+            .filter(|_| !may)
+            .for_each(|it| it.target = "(see the record)".into());
+        Ok(self.wire.tell(&Message::Obeyed(obeyed))?)
     }
 
     /// The run that this very client has enrolled.

@@ -161,6 +161,7 @@ impl Declaration {
         ensure!(lines.into_iter().all(|it| !it.contains('\0')), "no command or name can hold NUL");
         for needed in &mut self.needs {
             *needed = needed.trim().into();
+            ensure!(*needed != self.name, "a service cannot need itself");
             ensure!(
                 is_made_of(needed, "-_.@:"),
                 "`{needed}` is the name of neither a service nor a unit"

@@ -11,6 +11,9 @@ pub use declaration::{Declaration, check_name};
 /// The variable that tells the command which instance it is, from 1.
 pub const INSTANCE: &str = "AGENT_RUN_INSTANCE";
 
+/// In an instance's runtime directory: it was killed, and nothing that needs it may start it again.
+pub const KILLED: &str = "killed";
+
 /// The unit that stands for all instances.
 pub fn target(name: &str) -> String {
     format!("agent-run-{name}.target")
@@ -78,14 +81,15 @@ impl Declaration {
             .iter()
             .map(|file| format!("EnvironmentFile={}\n", file.replace('%', "%%")));
         let one = format!(
-            "{head}PartOf={target}\nRequires={needs}\nAfter={needs}\n{wants}StartLimitIntervalSec=0\n\n\
+            "{head}PartOf={target}\nRequires={needs}\nAfter={needs}\n{wants}StartLimitIntervalSec=0\n\
+             ConditionPathExists=!/run/agent-run-{name}.%i/{KILLED}\n\n\
              [Service]\nType=exec\nUser={user}\nWorkingDirectory={directory}\nEnvironment={INSTANCE}=%i\n{environment}\
              ExecStartPre={program} service back-off {first} {most}\n\
              ExecStart={program} {options} -- {command}\n\
              Restart={restart}\n\
              # That is how `agent-run kill` ends it.\nRestartPreventExitStatus=SIGTERM\n\
              SuccessExitStatus=143\nKillMode=mixed\nTimeoutStartSec=infinity\n\
-             RuntimeDirectory=agent-run-{name}.%i\nRuntimeDirectoryMode=0700\nRuntimeDirectoryPreserve=restart\n",
+             RuntimeDirectory=agent-run-{name}.%i\nRuntimeDirectoryMode=0700\nRuntimeDirectoryPreserve=yes\n",
             head = head(" %i"),
             directory = workspace.replace('%', "%%"),
             environment = environment.collect::<String>(),
@@ -98,7 +102,7 @@ impl Declaration {
             let (watched, every) = (instance(&service, "%i"), health.every.0);
             let probe = format!(
                 "{}\n[Service]\nType=oneshot\nUser={user}\nEnvironment={INSTANCE}=%i\nTimeoutStartSec={}\nExecStart={}\n\
-                 ExecStopPost=+{program} service checked {name} %i {}\n",
+                 ExecStopPost=+{program} --user {user} --name {name} service checked %i {}\n",
                 head(" %i, health check") + "StartLimitIntervalSec=0\n",
                 health.timeout.0,
                 line(["/bin/sh", "-c", &health.command]),

@@ -257,13 +257,26 @@ impl Lists {
             return Judgement::overrule(Some(denial), grant);
         }
         let ask = self.ask.iter().filter(|it| it.matches(call, files)).map(|it| &it.rule);
-        Judgement::question(ask, self.firm, grant, |rule| lift(rule, call, files))
+        Judgement::question(ask, self.firm, grant, |rule| lift_call(rule, call, files))
     }
 }
 
 /// The line that takes this program out of `rule`.
 fn lift(rule: &Rule, call: &Invocation, files: &FileRules) -> String {
     let words = rule.text.split_once(' ').map_or(String::new(), |(_, words)| format!(" {words}"));
+    rule.key.line(&format!("!{}{words}", spell_call(call, files)))
+}
+
+/// The same for these very arguments, as far as an entry of a readable length goes.
+fn lift_call(rule: &Rule, call: &Invocation, files: &FileRules) -> String {
+    const MAX_WORDS: usize = 16;
+    const MAX_WORD: usize = 200;
+    let word = |arg: &OsString| match arg.len() {
+        0 => " ''".into(),
+        1..=MAX_WORD => format!(" {}", spell_program(arg.as_ref())),
+        _ => " *".into(),
+    };
+    let words: String = call.args.iter().take(MAX_WORDS).map(word).collect();
     rule.key.line(&format!("!{}{words}", spell_call(call, files)))
 }
 

@@ -112,8 +112,10 @@ impl ExecRule {
         };
         let mut args = call.args.iter().map(|arg| arg.as_bytes());
         call.paths.iter().any(is_program)
-            && self.words.iter().all(|word| match self.rule.key {
-                Key::ExecAllow => args.next().is_some_and(|arg| word.matches(arg)),
+            && self.words.iter().all(|word| match (self.rule.key, self.rule.negated) {
+                (Key::ExecAllow, _) | (Key::ExecAsk, true) => {
+                    args.next().is_some_and(|arg| word.matches(arg))
+                }
                 _ => args.any(|arg| word.matches(arg)),
             })
     }

@@ -18,6 +18,7 @@ impl NetRules {
     ) -> Blocks {
         let is_hit = |lists: &Lists, to: &Destination, by_star: bool| {
             let matches = |entry: &Entry, _| match &entry.target {
+                Target::Tcp(_) if entry.is_everything() => by_star,
                 Target::Tcp(pattern) => {
                     (by_star || pattern.hosts != Hosts::Public) && pattern.matches(to, true)
                 }

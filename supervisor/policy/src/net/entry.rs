@@ -10,7 +10,7 @@ use crate::exec::ExecRule;
 use crate::files::grant::{WritableTrees, planted_error};
 use crate::glob::PathGlob;
 use crate::resolve::{Resolved, Resolver};
-use crate::{Context, Error, Rule};
+use crate::{Context, Error, Key, Rule};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Target {
@@ -29,6 +29,11 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// Where `*` narrows in `[[after]]`, loopback and private networks are meant too.
+    pub fn is_everything(&self) -> bool {
+        self.rule.role.is_some() && self.rule.text == "*" && self.rule.key != Key::NetAllow
+    }
+
     pub fn names_socket(&self, path: &Path) -> bool {
         matches!(&self.target, Target::Unix(it) if it.iter().any(|it| it.path == path))
     }

@@ -191,14 +191,17 @@ impl NetRules {
     /// Whether a verdict on `destination` can depend on the request.
     pub fn judges_requests(&self, destination: &Destination, client: &Client) -> bool {
         let about = |entry: &&Entry| matches!(&entry.target, Target::Request(it) if it.destination.matches(destination, true));
-        let mut requests =
-            self.entries().filter(about).filter(|entry| client.is_subject_to(entry)).peekable();
-        self.may_narrow_requests(destination)
-            || requests.peek().is_some()
-                && (requests.any(|entry| !entry.rule.loosens())
-                    || !self
-                        .judge_tcp(destination, client, String::new(), false, &|_, _| false)
-                        .allowed)
+        let in_force = [&self.own, &self.ceiling].into_iter().chain(self.after.in_force());
+        let mut requests = in_force
+            .flat_map(Lists::entries)
+            .filter(about)
+            .filter(|entry| client.is_subject_to(entry))
+            .peekable();
+        requests.peek().is_some()
+            && (requests.any(|entry| !entry.rule.loosens())
+                || !self
+                    .judge_tcp(destination, client, String::new(), false, &|_, _| false)
+                    .allowed)
     }
 
     /// Whether some entry takes something away from `destination`, as opposed to none granting it.
@@ -229,7 +232,9 @@ impl NetRules {
         covers: &dyn Fn(&request::RequestPattern, &Entry) -> bool,
     ) -> Judgement {
         let matches = |entry: &Entry, every_port| match &entry.target {
-            Target::Tcp(pattern) => pattern.matches(destination, every_port),
+            Target::Tcp(pattern) => {
+                entry.is_everything() || pattern.matches(destination, every_port)
+            }
             Target::Request(request) => {
                 request.destination.matches(destination, every_port) && covers(request, entry)
             }
@@ -260,7 +265,7 @@ impl NetRules {
                 tightens
                     && entry.rule.key != Key::NetAsk
                     && (entry.rule.key == Key::NetDeny || entry.rule.negated)
-                    && pattern.matches(destination, true)
+                    && (entry.is_everything() || pattern.matches(destination, true))
             }
             _ => false,
         };

@@ -111,6 +111,22 @@ pub fn dispatch(caller: &Caller) -> Result<Reply> {
     }
 }
 
+/// What a call that needs write would do, for a person who is asked about it.
+#[allow(non_upper_case_globals)]
+pub fn change_of(number: c_long) -> agent_run_recorder::Change {
+    use agent_run_recorder::Change::*;
+    match number {
+        SYS_open | SYS_openat | SYS_creat | SYS_write | SYS_truncate => Modify,
+        SYS_mknod | SYS_mknodat | SYS_bind => Create,
+        SYS_mkdir | SYS_mkdirat => Mkdir,
+        SYS_symlink | SYS_symlinkat => Symlink,
+        SYS_link | SYS_linkat => Link,
+        SYS_unlink | SYS_unlinkat | SYS_rmdir => Delete,
+        SYS_rename | SYS_renameat | SYS_renameat2 => Rename,
+        _ => Metadata,
+    }
+}
+
 /// The kernel calls an id that the run cannot name invalid. Programs expect it to be forbidden.
 fn stay(own: u32, wanted: &[u64]) -> Result<Reply> {
     let unchanged = wanted.iter().all(|id| [own, u32::MAX].contains(&(*id as u32)));

@@ -162,6 +162,7 @@ impl Caller<'_> {
         // Labels and access lists are metadata, like the mode.
         if name.as_encoded_bytes().starts_with(b"user.") && found.kind() == FileType::RegularFile {
             self.permit(&found.path, Access::Read, is_program(&found.stat))?;
+            self.before_reading(&found.path)?;
         }
         self.write(buffer, &value[..len]).map(|()| Reply::Value(len as i64))
     }

@@ -59,6 +59,7 @@ impl Caller<'_> {
         let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let open = |it: &Place| openat(&it.directory, &it.name, flags, Mode::empty());
         let (source, target) = (open(from)?, open(to)?);
+        rustix::fs::fchmod(&source, mode | Mode::RWXU)?;
         for entry in Dir::read_from(&source)?.collect::<Result<Vec<_>>>()? {
             let name = OsStr::from_bytes(entry.file_name().to_bytes());
             let inside = |directory, it: &Place| {
@@ -67,7 +68,17 @@ impl Caller<'_> {
             };
             if name != "." && name != ".." {
                 let (from, to) = (inside(&source, from)?, inside(&target, to)?);
-                self.move_within(depth, &from, &to, RenameFlags::NOREPLACE)?;
+                // A directory takes write to get another parent, which the caller has not asked for.
+                let stat = from.occupant()?;
+                let mode = Some(Mode::from(stat.st_mode))
+                    .filter(|it| kind(&stat) == FileType::Directory && !it.contains(Mode::RWXU));
+                let set = |it: &Place, mode| {
+                    rustix::fs::chmodat(&it.directory, &it.name, mode, AtFlags::empty())
+                };
+                mode.map(|mode| set(&from, mode | Mode::RWXU)).transpose()?;
+                let moved = self.move_within(depth, &from, &to, RenameFlags::NOREPLACE);
+                mode.map(|mode| set(if moved.is_ok() { &to } else { &from }, mode)).transpose()?;
+                moved?;
                 self.changed(Change::Rename, &to.path, Some(&from.path));
             }
         }

@@ -9,6 +9,7 @@ use agent_run_policy::{Action, Judgement};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::caller::Caller;
+use super::decode::change_of;
 use crate::{Notice, Report};
 
 /// A rename asks about two names. A caller that needs many more is changing its arguments.
@@ -39,7 +40,8 @@ impl Caller<'_> {
             return self.decide(action, target, judgement.walled()).is_ok();
         }
         (self.relieve)();
-        let notice = Notice::Question { action, target: target.clone(), judgement };
+        let change = (action == Action::Write).then(|| change_of(self.number));
+        let notice = Notice::Question { action, change, target: target.clone(), judgement };
         let Ok(answer) = self.ask(&Report { actor: self.actor(), notice }) else { return false };
         // To close the channel withdraws the question.
         while poll(&mut [PollFd::new(&answer, PollFlags::IN)], Some(&LOOK_EVERY)) != Ok(1) {
