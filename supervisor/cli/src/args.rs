@@ -131,13 +131,16 @@ pub enum Command {
         #[arg(long)]
         all: bool,
     },
-    /// Say whether the policy allows something, and by which rule
+    /// Say whether the policy allows something, and by which rule; alone in a run, list its denials
     Why {
         /// For the network: the program that asks
         #[arg(long, global = true, value_name = "NAME")]
         program: Option<PathBuf>,
+        /// In a run: answer an agent's hook with the denials that it has not been told of
+        #[arg(long)]
+        hook: bool,
         #[command(subcommand)]
-        question: Why,
+        question: Option<Why>,
     },
     /// Write the policy that a trusted command needs, or suggest a change from a run's denials
     Learn(Learn),

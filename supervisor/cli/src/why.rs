@@ -9,6 +9,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use crate::args::{Options, Why};
+use crate::inside;
 use crate::output::{Output, explanation};
 use crate::setting::recipe;
 
@@ -29,16 +30,22 @@ pub fn why(options: &Options, question: Why, program: Option<PathBuf>) -> Result
         },
         Why::Exec { words } => (Action::Exec, vec![split_if_quoted(words)]),
     };
-    let (policy, _) = recipe(options)?.trusted_policy()?;
+    let policy = match inside::is_meant(options) {
+        true => None,
+        false => Some(recipe(options)?.trusted_policy()?.0),
+    };
     let (mut output, mut all_allowed) = (Output::new(), true);
     for words in targets {
-        let judgement = policy.answer(
-            &Question::new(action, &words, &policy.context.cwd, &policy.context)?
-                .for_program(program.clone()),
-        );
+        let (judgement, audits) = match &policy {
+            None => inside::ask(action, &words, program.clone())?,
+            Some(policy) => {
+                let question = Question::new(action, &words, &policy.context.cwd, &policy.context)?;
+                (policy.answer(&question.for_program(program.clone())), policy.audits())
+            }
+        };
         let (target, verdict) =
             (text(words.join(" ".as_ref()).as_encoded_bytes()), judgement.verdict());
-        let enforced = judgement.allowed || judgement.blocks(policy.audits());
+        let enforced = judgement.allowed || judgement.blocks(audits);
         all_allowed &= judgement.allowed;
         if options.json {
             let (rule, reason, fix) = (judgement.rule, judgement.reason, judgement.fix);

@@ -1,7 +1,7 @@
 //! The `[env]` rules.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 
 use crate::document::Document;
 use crate::glob::Word;
@@ -35,6 +35,9 @@ pub(crate) fn compile(
     env.insert("HOME".into(), context.home.clone().into());
     env.insert("PWD".into(), view.cwd.clone().into());
     env.extend(own.set.iter().chain(&ceiling.set).map(|(name, value)| (name.into(), value.into())));
+    if let Some(search) = env.get_mut(OsStr::new("PATH")).filter(|it| !it.is_empty()) {
+        search.push(format!(":{}", crate::inside::DIRECTORY));
+    }
     env.extend(
         secrets.iter().map(|secret| (secret.name.clone().into(), secret.placeholder().into())),
     );

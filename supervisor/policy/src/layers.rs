@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
+use crate::builtin::{self, BUILTIN, Given};
 use crate::document::Document;
 use crate::glob::expand_literal;
 use crate::rule::{Source, SourceKind};
@@ -17,16 +18,6 @@ use crate::{Context, Error, Key, Mode, Origin, PROJECT_POLICY, Rule};
 pub(crate) const HOST_POLICY: &str = "/etc/agent-run/host.toml";
 
 const FLAGS: &str = "command-line";
-
-const BUILTIN: [(&str, &str); 7] = [
-    ("readonly", include_str!("../../../policies/readonly.toml")),
-    ("default", include_str!("../../../policies/default.toml")),
-    ("supervised", include_str!("../../../policies/supervised.toml")),
-    ("permissive", include_str!("../../../policies/permissive.toml")),
-    ("workspace", include_str!("../../../policies/workspace.toml")),
-    ("git", include_str!("../../../policies/git.toml")),
-    ("credentials", include_str!("../../../policies/credentials.toml")),
-];
 
 const MAX_BYTES: usize = 2 << 20;
 const MAX_RULES: usize = 20_000;
@@ -73,6 +64,8 @@ pub struct Layers {
     /// The host's policy, which is judged apart.
     pub(crate) ceiling: Document,
     pub(crate) sources: Vec<Arc<Source>>,
+    /// The files that the built-in layers put into a run.
+    pub(crate) given: Vec<Given>,
     /// The project's policy, unless the command line named that same file.
     pub project: Option<Trust>,
 }
@@ -106,6 +99,7 @@ impl Layers {
             sources.push(layer.source);
         }
         document.merge(flags(&selection.flags, context)?);
+        let given = builtin::complete(&mut document, &mut sources, context)?;
         if selection.learning {
             let source = Source::new(
                 "builtin/learn.toml".into(),
@@ -119,7 +113,7 @@ impl Layers {
             return Err(too_big(format!("more than {MAX_RULES} rules")).at(&rule.origin));
         }
         let ceiling = load_ceiling(context, &mut sources)?;
-        Ok(Layers { document, ceiling, sources, project })
+        Ok(Layers { document, ceiling, sources, given, project })
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod automaton;
+mod builtin;
 pub mod content;
 mod context;
 mod document;
@@ -17,6 +18,7 @@ pub mod files;
 pub mod git;
 pub mod glob;
 mod init;
+pub mod inside;
 pub mod json;
 mod judgement;
 mod layers;

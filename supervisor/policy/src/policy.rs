@@ -102,7 +102,7 @@ impl Policy {
         let secrets = document
             .secrets
             .iter()
-            .map(|it| Secret::compile(it, &context))
+            .filter_map(|it| Secret::compile(it, &context).transpose())
             .collect::<Result<Vec<_>, _>>()?;
         for Secret { from, origin, .. } in &secrets {
             if let Provider::File(path) = from
@@ -135,6 +135,7 @@ impl Policy {
                 [denied_paths(&document.rules).into(), repository.ignores(&context)].concat();
             planner.add_default_text(&home.path.join(".config/git/ignore"), ignores);
         }
+        layers.given.iter().for_each(|file| planner.add_given(file));
         let view = walls(planner.finish(&home))?;
 
         let expectations = documents

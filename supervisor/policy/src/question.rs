@@ -328,7 +328,7 @@ impl Policy {
 }
 
 /// The symlinks that `path` goes through as a program, then the file itself.
-fn chain(path: &Path, resolver: &Resolver) -> Vec<PathBuf> {
+pub(crate) fn chain(path: &Path, resolver: &Resolver) -> Vec<PathBuf> {
     let found = resolver.resolve(path);
     let is_final = |link: &&crate::resolve::Link| resolver.resolve(&link.at).path == found.path;
     let mut paths: Vec<_> =

@@ -29,8 +29,9 @@ pub struct Secret {
 }
 
 impl Secret {
-    pub(crate) fn compile(written: &WrittenSecret, context: &Context) -> Result<Secret, Error> {
-        let WrittenSecret { name, origin, from, hosts, expose, ttl } = written;
+    /// `None` for an optional secret that is not there.
+    pub(crate) fn compile(written: &WrittenSecret, context: &Context) -> Result<Option<Secret>, Error> {
+        let WrittenSecret { name, origin, from, hosts, expose, ttl, optional } = written;
         let missing = || {
             Error::new("a secret needs `from`")
                 .help(format!("for example: from = \"env:{name}\""))
@@ -67,14 +68,21 @@ impl Secret {
         let hosts = hosts
             .iter()
             .map(|(host, origin)| Pattern::parse(host.trim()).map_err(|error| error.at(origin)));
-        Ok(Secret {
+        let is_absent = *optional == Some(true)
+            && match &from {
+                Provider::Variable(variable) => context.var(variable).is_none(),
+                Provider::File(path) => matches!(path.try_exists(), Ok(false)),
+                Provider::Command(_) => false,
+            };
+        let secret = Secret {
             name: name.clone(),
             from,
             exposed,
             ttl: *ttl,
             origin: origin.clone(),
             hosts: hosts.collect::<Result<_, _>>()?,
-        })
+        };
+        Ok((!is_absent).then_some(secret))
     }
 
     /// The same in every run, so that a tool may save it.

@@ -58,12 +58,13 @@ impl Observer {
             return;
         }
         let policy = self.policy();
+        self.remember_absence(action, path);
         let Some((path, judgement)) = policy.hidden(action, path) else { return };
         // Programs look for their settings all the time. Only what a rule names is a violation.
         let waiting = waiting.filter(|_| policy.files.is_denied_by_name(&path));
         let kind: &[u8] = if action == Judged::Connect { b"unix:" } else { b"" };
         let target = [kind, path.as_os_str().as_bytes()].concat();
-        self.record(actor, action.into(), &target, judgement, Detail::default(), waiting);
+        self.record_quietly(actor, action.into(), &target, judgement, Detail::default(), waiting);
     }
 
     /// Takes out the policy's secrets, and what is a key by its looks.
@@ -120,6 +121,20 @@ impl Observer {
 
     /// `waiting` holds the call until it is dropped. With a denial, it makes that a violation.
     pub fn record(
+        &self,
+        actor: &Actor,
+        action: Action,
+        target: &[u8],
+        judgement: Judgement,
+        detail: Detail,
+        waiting: Option<OwnedFd>,
+    ) {
+        self.remember(action, target, &judgement);
+        self.record_quietly(actor, action, target, judgement, detail, waiting)
+    }
+
+    /// The same for what the run may not be told of, since it shows what the host has.
+    pub fn record_quietly(
         &self,
         actor: &Actor,
         action: Action,

@@ -13,6 +13,7 @@ mod control;
 mod decider;
 mod doctor;
 mod events;
+mod inquiries;
 mod link;
 mod listeners;
 mod mcp;
@@ -159,7 +160,7 @@ fn launch(
     let (shelf, redactor) = (Shelf::open(state, link)?, Redactor::new()?);
     let (start, policy_text) = describe(request, &backing, &gateway.secrets, &redactor)?;
     let built = sandbox.built(&plan)?.context(NOT_ENFORCING).context(NoEbpf)?;
-    let Built { dns, datagrams, terminal: master } = built;
+    let Built { dns, inquiries, datagrams, terminal: master } = built;
     let signals = Signals::catch()?;
     let book = shelf.begin(start, policy_text)?;
 
@@ -174,6 +175,7 @@ fn launch(
         init: sandbox.pid.as_raw() as u32,
         started: Instant::now(),
         approvals: Default::default(),
+        recent: Default::default(),
         obeying: Default::default(),
         paused: false.into(),
         ending: None.into(),
@@ -194,7 +196,7 @@ fn launch(
     if policy.limits.get(Bounded::Time).is_some() {
         observer.set_deadline(policy);
     }
-    let hearing = observer.start(Sources { reports, dns, datagrams, published })?;
+    let hearing = observer.start(Sources { reports, dns, inquiries, datagrams, published })?;
     listener.into_iter().try_for_each(|listener| observer.take_orders(listener))?;
     let watch = match kernel {
         Some(reports) => Some(observer.watch_kernel(reports)?),

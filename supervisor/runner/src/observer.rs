@@ -2,6 +2,7 @@
 
 use std::net::{TcpListener, UdpSocket};
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
@@ -48,6 +49,7 @@ pub struct Observer {
     pub init: u32,
     pub started: Instant,
     pub approvals: Approvals,
+    pub recent: Mutex<crate::inquiries::Recent>,
     /// Held while an order other than a kill is carried out.
     pub obeying: Mutex<()>,
     pub paused: Mutex<bool>,
@@ -68,6 +70,7 @@ pub struct Observer {
 pub struct Sources {
     pub reports: Channel<(), Report>,
     pub dns: [OwnedFd; 2],
+    pub inquiries: OwnedFd,
     pub datagrams: Vec<OwnedFd>,
     pub published: Vec<TcpListener>,
 }
@@ -97,12 +100,13 @@ impl Observer {
     }
 
     async fn observe(self: &Arc<Self>, sources: Sources) -> Result<()> {
-        let Sources { reports, dns: [udp, tcp], datagrams, published } = sources;
-        for fd in datagrams.iter().chain([&udp, &tcp]) {
+        let Sources { reports, dns: [udp, tcp], inquiries, datagrams, published } = sources;
+        for fd in datagrams.iter().chain([&udp, &tcp, &inquiries]) {
             rustix::io::ioctl_fionbio(fd, true)?;
         }
         tokio::spawn(self.gateway().serve_dns_datagrams(UdpSocket::from(udp).try_into()?));
         tokio::spawn(self.gateway().serve_dns_streams(TcpListener::from(tcp).try_into()?));
+        tokio::spawn(self.clone().answer_inquiries(UnixListener::from(inquiries).try_into()?));
         for (socket, (destination, _)) in
             datagrams.into_iter().zip(self.policy().net.datagram_grants())
         {
@@ -163,7 +167,7 @@ impl Observer {
                 {
                     let judgement = policy.net.judge(&destination, &policy.client(&executables));
                     let (target, judgement) = (destination.to_string(), judgement.walled());
-                    self.record(
+                    self.record_quietly(
                         &actor,
                         Action::Connect.into(),
                         target.as_bytes(),

@@ -130,6 +130,8 @@ pub struct Sandbox {
 pub struct Built {
     /// The DNS stub's UDP and TCP sockets.
     pub dns: [OwnedFd; 2],
+    /// Listens for what the run asks about its policy.
+    pub inquiries: OwnedFd,
     /// In the order of [`Plan::datagrams`].
     pub datagrams: Vec<OwnedFd>,
     /// The master of the run's terminal.
@@ -176,9 +178,10 @@ impl Sandbox {
         match self.control.receive()? {
             Some((Status::Built, mut fds)) => {
                 let terminal = fds.pop_if(|_| plan.terminal.contains(&true));
-                let datagrams = fds.split_off(2.min(fds.len()));
+                let datagrams = fds.split_off(3.min(fds.len()));
+                let [udp, tcp, inquiries] = fds.try_into().ok().context("the run's sockets did not arrive")?;
                 Ok(Some(Built {
-                    dns: fds.try_into().ok().context("the run's sockets did not arrive")?,
+                    dns: [udp, tcp], inquiries,
                     datagrams,
                     terminal,
                 }))

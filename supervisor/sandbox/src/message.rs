@@ -36,8 +36,8 @@ pub enum Command {
 /// From PID 1, about the run as a whole.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Status {
-    /// The walls are up. With it come the DNS stub's UDP and TCP sockets, one for each UDP grant, and
-    /// the terminal if any.
+    /// The walls are up. With it come the DNS stub's UDP and TCP sockets, one for inquiries, one for
+    /// each UDP grant, and the terminal if any.
     Built,
     Failed(String),
     /// The eBPF programs let through what they had to deny.

@@ -70,6 +70,7 @@ pub struct WrittenSecret {
     pub hosts: Vec<(String, Origin)>,
     pub expose: Option<bool>,
     pub ttl: Option<Duration>,
+    pub optional: Option<bool>,
 }
 
 /// A layer or, after [`Document::merge`], several.
@@ -137,6 +138,7 @@ impl Document {
             };
             (old.from, old.expose, old.ttl) =
                 (new.from.or(old.from.take()), new.expose.or(old.expose), new.ttl.or(old.ttl));
+            old.optional = new.optional.or(old.optional);
             old.hosts.extend(new.hosts);
         }
     }

@@ -323,17 +323,19 @@ impl Reader<'_> {
             hosts: Vec::new(),
             expose: None,
             ttl: None,
+            optional: None,
         };
         for (key, value) in table {
             match key.get_ref().as_ref() {
                 "from" => secret.from = Some(self.string("from", value)?),
                 "hosts" => secret.hosts = self.strings("hosts", value)?,
                 "expose" => secret.expose = Some(self.boolean("expose", value)?),
+                "optional" => secret.optional = Some(self.boolean("optional", value)?),
                 "ttl" => secret.ttl = Some(self.duration("ttl", value)?),
                 other => {
                     let error = Error::new(format!("unknown key `secrets.{name}.{other}`"));
                     return Err(error
-                        .help("the keys here are: from, hosts, ttl, expose")
+                        .help("the keys here are: from, hosts, ttl, expose, optional")
                         .at(&self.origin(key.span())));
                 }
             }

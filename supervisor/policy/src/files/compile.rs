@@ -202,8 +202,8 @@ impl Table<'_> {
         guard(
             List::Given,
             Key::Read,
-            "every run may read /proc and its standard input",
-            &mut ["/proc", BUNDLE].map(Path::new).into_iter().chain(context.stdin.as_deref()),
+            "every run may read /proc, its standard input and what agent-run gives it",
+            &mut ["/proc", BUNDLE, crate::inside::DIRECTORY].map(Path::new).into_iter().chain(context.stdin.as_deref()),
         );
         self.add(
             List::CeilingDeny,

@@ -5,5 +5,5 @@ mod harmless;
 mod repository;
 mod vet;
 
-pub(crate) use repository::Repository;
+pub(crate) use repository::{Repository, read_small};
 pub use vet::{ControlFile, Vetting};

@@ -175,6 +175,12 @@ impl Repository {
             .into()
     }
 
+    /// Where the repository's remotes are fetched from and pushed to.
+    pub fn remotes(&self) -> impl Iterator<Item = &str> {
+        let is_url = |it: &&Setting| it.section == "remote" && matches!(&*it.name, "url" | "pushurl");
+        self.local.iter().filter(is_url).map(Setting::text)
+    }
+
     /// The user's global ignore patterns.
     pub fn ignores(&self, context: &Context) -> Vec<u8> {
         let chosen = self.global.iter().rfind(|it| it.is("core", "excludesfile"));
@@ -219,7 +225,7 @@ fn expand(text: &str, base: &Path, context: &Context) -> PathBuf {
 }
 
 /// A regular file's content. The workspace could offer a FIFO or a device instead.
-fn read_small(path: &Path) -> Option<Vec<u8>> {
+pub(crate) fn read_small(path: &Path) -> Option<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(Some(path).filter(|path| path.is_file())?)
         .ok()?

@@ -59,6 +59,12 @@ pub enum Node {
     Text {
         content: Vec<u8>,
     },
+    /// A file that is put into a cache unless it is there, and is then the run's to change.
+    Seed {
+        content: Vec<u8>,
+    },
+    /// `agent-run` itself.
+    OwnProgram,
     /// Its content comes from the gateway, at launch.
     Authorities(Store),
     Proc,

@@ -9,10 +9,11 @@ use sha2::{Digest, Sha256};
 
 use super::authority::host_stores;
 use super::{BUNDLE, CACHE_MARK, Ground, HOSTNAME, Mirror, Node, RESOLVER, Store, View};
+use crate::builtin::Given;
 use crate::files::grant::{Located, PathRule};
 use crate::glob::{self, Part, PathGlob, Token};
 use crate::resolve::{Kind, Resolved, Resolver};
-use crate::{Context, Key, Rule};
+use crate::{Context, Key, Rule, inside};
 
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
@@ -68,6 +69,8 @@ impl<'a> Planner<'a> {
         let dev = Path::new("/dev");
         nodes.insert("/proc".into(), Node::Proc);
         nodes.insert(dev.into(), Node::Empty { writable: false });
+        nodes.insert(inside::DIRECTORY.into(), Node::Directory);
+        nodes.insert(inside::PROGRAM.into(), Node::OwnProgram);
         nodes.insert(dev.join("pts"), Node::Terminals);
         nodes.extend(DEVICES.map(|name| (dev.join(name), Node::Device { writable: true })));
         nodes.extend(
@@ -195,6 +198,19 @@ impl<'a> Planner<'a> {
             && !self.view.shows_host(path)
         {
             self.view.nodes.insert(path.into(), Node::Text { content });
+        }
+    }
+
+    /// The same for a file that may belong in a cache.
+    pub fn add_given(&mut self, Given { path, content }: &Given) {
+        let (Some(directory), Some(name)) = (path.parent(), path.file_name()) else { return };
+        let path = self.resolver.resolve(directory).path.join(name);
+        let content = content.clone().into_bytes();
+        match self.view.enclosing(&path) {
+            Some((_, Node::Cache { .. })) if !self.view.shows_host(&path) => {
+                self.view.nodes.insert(path, Node::Seed { content });
+            }
+            _ => self.add_default_text(&path, content),
         }
     }
 

@@ -44,6 +44,7 @@ pub fn confine_run(view: &View) -> Result<()> {
         .create()?;
 
     allow(&mut ruleset, Path::new("/"), AccessFs::ReadDir.into())?;
+    allow(&mut ruleset, Path::new(agent_run_policy::inside::DIRECTORY), read)?;
     for (path, node) in &view.nodes {
         let on_file = AccessFs::from_file(abi()?);
         let access = match *node {
@@ -58,6 +59,8 @@ pub fn confine_run(view: &View) -> Result<()> {
             Node::Empty { writable: false }
             | Node::Directory
             | Node::Link { .. }
+            | Node::Seed { .. }
+            | Node::OwnProgram
             | Node::Text { .. } => continue,
         };
         allow(&mut ruleset, path, access)?;

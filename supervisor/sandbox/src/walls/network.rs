@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixListener;
 
 use agent_run_policy::view::RESOLVER;
 use anyhow::Result;
@@ -15,7 +16,8 @@ const LOOPBACK: u32 = 1;
 /// Resolvers leave out IPv4 answers on a host that has no IPv4 address but 127.0.0.1.
 const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 
-/// Brings loopback up, and returns the DNS stub's UDP and TCP sockets, then one for each of `datagrams`.
+/// Brings loopback up, and returns the DNS stub's UDP and TCP sockets, the one for the run's
+/// inquiries, then one for each of `datagrams`.
 ///
 /// Every address is made local. So a connection can keep the destination that the agent gave it
 /// while its other end goes to the gateway, and a stray packet goes nowhere.
@@ -58,6 +60,7 @@ pub fn build(datagrams: &[SocketAddr]) -> Result<Vec<OwnedFd>> {
     let mut sockets = vec![
         bind_udp(&(Ipv4Addr::UNSPECIFIED, 53).into())?,
         TcpListener::bind((RESOLVER, 53))?.into(),
+        UnixListener::bind_addr(&agent_run_policy::inside::address()?)?.into(),
     ];
     for address in datagrams {
         sockets.push(bind_udp(address)?);

@@ -136,6 +136,17 @@ impl Builder<'_> {
                 (self.text_mount(path, content)?, false)
             }
             Node::Text { content } => return write_new(&parent, name, content),
+            Node::Seed { content } => {
+                return match write_new(&parent, name, content) {
+                    Err(error) if error.downcast_ref() == Some(&Errno::EXIST) => Ok(()),
+                    written => written,
+                };
+            }
+            Node::OwnProgram => match own_program() {
+                Ok(tree) => (tree, false),
+                // It has just been upgraded, or the run's user cannot reach it. A run works without.
+                Err(_) => return Ok(()),
+            },
             Node::Empty { writable } if ground == Ground::Scaffold => {
                 mount_point(true)?;
                 return Ok(rustix::fs::chmodat(
@@ -192,6 +203,10 @@ impl Builder<'_> {
         write_new(&directory, "text".as_ref(), content)?;
         Ok(clone_tree(&directory, Path::new("text"), READ_ONLY)?)
     }
+}
+
+fn own_program() -> std::io::Result<OwnedFd> {
+    Ok(host_tree(&std::env::current_exe()?, false)?)
 }
 
 fn empty_mode(path: &Path, writable: bool) -> u32 {
