@@ -4,6 +4,7 @@
 mod support;
 
 mod approvals;
+mod builtin;
 mod content;
 mod control;
 mod differential;
@@ -14,6 +15,7 @@ mod files;
 mod git;
 mod home;
 mod host;
+mod inside;
 mod installed;
 mod learn;
 mod limits;

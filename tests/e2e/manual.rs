@@ -7,6 +7,7 @@ fn each_example_policy_meets_its_own_expectations() {
     for page in [
         include_str!("../../README.md"),
         include_str!("../../docs/policy.md"),
+        include_str!("../../docs/builtin.md"),
         include_str!("../../docs/network.md"),
         include_str!("../../docs/control.md"),
         include_str!("../../docs/agents.md"),

@@ -48,7 +48,11 @@ fn inquire(inquiry: &Inquiry) -> Result<Reply> {
 }
 
 /// The judgement, and whether the run is in audit mode.
-pub fn ask(action: Action, words: &[OsString], program: Option<PathBuf>) -> Result<(Judgement, bool)> {
+pub fn ask(
+    action: Action,
+    words: &[OsString],
+    program: Option<PathBuf>,
+) -> Result<(Judgement, bool)> {
     let context = own_context()?;
     let mut subject = Subject::new(action, words, program, &context)?;
     loop {
@@ -67,7 +71,9 @@ fn latest(untold: bool) -> Result<Vec<Denial>> {
 
 fn lines(Denial { action, target, rule, reason, fix }: &Denial) -> Vec<String> {
     let beneath = explanation(rule, reason, fix.as_deref()).into_iter();
-    std::iter::once(format!("deny {action} {target}")).chain(beneath.map(|it| format!("    {it}"))).collect()
+    std::iter::once(format!("deny {action} {target}"))
+        .chain(beneath.map(|it| format!("    {it}")))
+        .collect()
 }
 
 pub fn denials(options: &Options) -> Result<i32> {
@@ -75,7 +81,9 @@ pub fn denials(options: &Options) -> Result<i32> {
     if options.json {
         denials.iter().try_for_each(|denial| output.json(denial))?;
     } else if denials.is_empty() {
-        output.line("nothing has been denied; for a file that seems missing, try `agent-run why read PATH`")?;
+        output.line(
+            "nothing has been denied; for a file that seems missing, try `agent-run why read PATH`",
+        )?;
     } else {
         denials.iter().flat_map(lines).try_for_each(|line| output.line(line))?;
     }
@@ -90,8 +98,10 @@ pub fn hook() -> Result<i32> {
         .context("--hook expects JSON with a `hook_event_name` on standard input")?;
     let (denials, mut output) = (latest(true)?, Output::new());
     if !denials.is_empty() {
-        let told: String = denials.iter().flat_map(lines).map(|it| format!("\n{}", printable(it))).collect();
-        let specific = json!({ "hookEventName": name, "additionalContext": format!("{ADVICE}{told}") });
+        let told: String =
+            denials.iter().flat_map(lines).map(|it| format!("\n{}", printable(it))).collect();
+        let specific =
+            json!({ "hookEventName": name, "additionalContext": format!("{ADVICE}{told}") });
         output.json(&json!({ "hookSpecificOutput": specific }))?;
     }
     output.finish(true)

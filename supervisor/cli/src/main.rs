@@ -54,11 +54,15 @@ fn dispatch(Arguments { options, command, words }: Arguments) -> anyhow::Result<
         Command::Mcp { words } => run::run(&options, words, true),
         Command::Init => project::init(&options),
         Command::Trust => project::trust(&options),
-        Command::Check { target: None, .. } if inside::is_meant(&options) => inside::rules(&options),
+        Command::Check { target: None, .. } if inside::is_meant(&options) => {
+            inside::rules(&options)
+        }
         Command::Check { target, all } => check::check(&options, target, all),
         Command::Why { question: None, hook: false, .. } => inside::denials(&options),
         Command::Why { question: None, hook: true, .. } => inside::hook(),
-        Command::Why { question: Some(question), program, .. } => why::why(&options, question, program),
+        Command::Why { question: Some(question), program, .. } => {
+            why::why(&options, question, program)
+        }
         Command::Learn(learn) => learn::learn(&options, learn),
         Command::Replay { file, which } => replay::replay(&options, file, &which),
         Command::Log(log) => log::log(&options, *log),

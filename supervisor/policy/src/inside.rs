@@ -32,17 +32,25 @@ pub fn address() -> std::io::Result<SocketAddr> {
 pub enum Inquiry {
     May(Subject),
     /// `untold`: only those that no earlier such inquiry has had.
-    Denials { untold: bool },
+    Denials {
+        untold: bool,
+    },
     Rules,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Reply {
-    Judged { judgement: Judgement, audits: bool },
+    Judged {
+        judgement: Judgement,
+        audits: bool,
+    },
     /// Ask again, with a [`Sighting`] of this.
     Look(OsString),
     Denials(Vec<Denial>),
-    Rules { audits: bool, rules: Vec<Shown> },
+    Rules {
+        audits: bool,
+        rules: Vec<Shown>,
+    },
     Failed(String),
 }
 
@@ -91,7 +99,8 @@ impl Subject {
     ) -> Result<Subject, Error> {
         let locate = |name: PathBuf| {
             let search = context.var("PATH").map_or(OsStr::new(DEFAULT_PATH), |it| it);
-            find_program(name.as_os_str(), search).unwrap_or_else(|| Path::new("/usr/bin").join(name))
+            find_program(name.as_os_str(), search)
+                .unwrap_or_else(|| Path::new("/usr/bin").join(name))
         };
         let file = match Question::new(action, words, &context.cwd, context)? {
             Question::File(_, path) | Question::Socket(path) => Some(path),
@@ -99,7 +108,8 @@ impl Subject {
             _ => program.map(locate),
         };
         let file = file.map(PathBuf::into_os_string);
-        let mut subject = Subject { action, words: words.into(), file: file.clone(), sightings: vec![] };
+        let mut subject =
+            Subject { action, words: words.into(), file: file.clone(), sightings: vec![] };
         file.into_iter().for_each(|called| subject.look(called, context));
         Ok(subject)
     }
@@ -157,7 +167,9 @@ impl Policy {
             (Question::Exec(_, args), Some(seen)) => {
                 let mut unseen = None;
                 let look = |called: &OsStr| match subject.sighting(called) {
-                    Some(it) => Ok(Program { paths: it.paths(), head: it.head.clone().unwrap_or_default() }),
+                    Some(it) => {
+                        Ok(Program { paths: it.paths(), head: it.head.clone().unwrap_or_default() })
+                    }
                     None => {
                         unseen = Some(called.to_owned());
                         Err(())
@@ -194,7 +206,8 @@ impl Policy {
         if self.is_out_of_sight(seen, access) {
             return self.judge_unseen(path, access);
         }
-        let mut judgement = self.explain(path, access, program, self.files.ruling(path, access, program));
+        let mut judgement =
+            self.explain(path, access, program, self.files.ruling(path, access, program));
         if judgement.allowed && self.files.private_directory(path).is_some() {
             judgement.reason += ": this is the run's own file, and not the host's";
         }
@@ -233,6 +246,9 @@ impl Policy {
         let rules = self.rules.iter().filter(|rule| !withheld.contains(&rule.key));
         let rules = rules.map(|rule| (&rule.origin, rule.to_string()));
         let secrets = self.secrets.iter().map(|it| (&it.origin, format!("secrets.{}", it.name)));
-        rules.chain(secrets).map(|(origin, entry)| Shown { rule: origin.to_string(), entry }).collect()
+        rules
+            .chain(secrets)
+            .map(|(origin, entry)| Shown { rule: origin.to_string(), entry })
+            .collect()
     }
 }

@@ -30,7 +30,10 @@ pub struct Secret {
 
 impl Secret {
     /// `None` for an optional secret that is not there.
-    pub(crate) fn compile(written: &WrittenSecret, context: &Context) -> Result<Option<Secret>, Error> {
+    pub(crate) fn compile(
+        written: &WrittenSecret,
+        context: &Context,
+    ) -> Result<Option<Secret>, Error> {
         let WrittenSecret { name, origin, from, hosts, expose, ttl, optional } = written;
         let missing = || {
             Error::new("a secret needs `from`")

@@ -179,12 +179,9 @@ impl Sandbox {
             Some((Status::Built, mut fds)) => {
                 let terminal = fds.pop_if(|_| plan.terminal.contains(&true));
                 let datagrams = fds.split_off(3.min(fds.len()));
-                let [udp, tcp, inquiries] = fds.try_into().ok().context("the run's sockets did not arrive")?;
-                Ok(Some(Built {
-                    dns: [udp, tcp], inquiries,
-                    datagrams,
-                    terminal,
-                }))
+                let [udp, tcp, inquiries] =
+                    fds.try_into().ok().context("the run's sockets did not arrive")?;
+                Ok(Some(Built { dns: [udp, tcp], inquiries, datagrams, terminal }))
             }
             Some((Status::NotEnforced, _)) => Ok(None),
             Some((Status::Failed(why), _)) => Err(anyhow!(why)),

@@ -9,7 +9,7 @@ use crate::record::{agent_policy, assert_five_denials};
 use crate::support::{Lab, SECRET, Server, isolated};
 
 /// One reply of the Messages API, as server-sent events.
-fn stream(block: Value, delta: Value, stop_reason: &str) -> String {
+pub fn stream(block: Value, delta: Value, stop_reason: &str) -> String {
     let usage = json!({ "input_tokens": 1, "output_tokens": 1 });
     let message = json!({ "id": "msg_1", "type": "message", "role": "assistant", "model": "mock", "content": [], "usage": usage });
     let events = [

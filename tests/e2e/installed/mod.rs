@@ -2,6 +2,7 @@
 
 mod agent;
 mod as_root;
+mod builtin;
 mod cpython;
 mod packages;
 mod programs;

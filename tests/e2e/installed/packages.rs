@@ -7,8 +7,8 @@ use serde_json::json;
 use super::{directory_of, put_first_on_path, tools};
 use crate::support::{Lab, Server};
 
-/// Serves `~/registry`, and allows it under the name `registry.test`.
-fn registry(lab: &Lab) -> (Server, String) {
+/// Serves `~/registry`, under the name `registry.test`, which `mix_in` has to find in the user's settings.
+fn registry(lab: &Lab, mix_in: &str) -> (Server, String) {
     let root = lab.path("../registry");
     let server = Server::http(move |request, _| {
         let path = root.join(request.split(' ').nth(1).unwrap_or_default().trim_matches('/'));
@@ -17,8 +17,7 @@ fn registry(lab: &Lab) -> (Server, String) {
     });
     let hosts = "net.hosts = { 'registry.test' = '127.0.0.1' }";
     lab.policy(&format!(
-        "net.allow = ['registry.test:{}']\n{hosts}\nfiles.read = ['{}']",
-        server.port,
+        "extends = ['{mix_in}']\napprovals.timeout = '1s'\n{hosts}\nfiles.read = ['{}']",
         tools().display()
     ));
     let url = format!("http://registry.test:{}", server.port);
@@ -28,7 +27,7 @@ fn registry(lab: &Lab) -> (Server, String) {
 #[test]
 fn cargo_builds_with_a_toolchain_in_home_and_reuses_its_cache() {
     let lab = Lab::new();
-    let (_server, url) = registry(&lab);
+    let (_server, url) = registry(&lab, "rust");
     // The invoking user's toolchain, in the places where rustup puts it.
     let (cargo, rustup) = (
         directory_of("rustup"),
@@ -55,7 +54,7 @@ fn cargo_builds_with_a_toolchain_in_home_and_reuses_its_cache() {
         json!({ "name": "dep", "vers": "1.0.0", "deps": [], "cksum": sum.trim(), "features": {} })
             .to_string(),
     );
-    lab.write(".cargo/config.toml", format!("[registries.mock]\nindex = 'sparse+{url}/'"));
+    lab.write("../.cargo/config.toml", format!("[registries.mock]\nindex = 'sparse+{url}/'"));
     lab.write(
         "Cargo.toml",
         manifest("app")
@@ -71,7 +70,7 @@ fn cargo_builds_with_a_toolchain_in_home_and_reuses_its_cache() {
 #[test]
 fn npm_and_pnpm_install_reuse_their_caches_and_plant_no_hook() {
     let lab = Lab::new();
-    let (_server, url) = registry(&lab);
+    let (_server, url) = registry(&lab, "node");
     put_first_on_path(&lab, &[&directory_of("node"), &tools().join("node_modules/.bin")]);
     lab.write("../package/package.json", json!({ "name": "dep", "version": "1.0.0" }).to_string());
     lab.write("../package/index.js", "module.exports = 42");
@@ -84,7 +83,8 @@ fn npm_and_pnpm_install_reuse_their_caches_and_plant_no_hook() {
     let version = json!({ "name": "dep", "version": "1.0.0", "dist": { "tarball": format!("{url}/dep.tgz"), "integrity": format!("sha512-{}", sum.trim()) } });
     let document = json!({ "name": "dep", "dist-tags": { "latest": "1.0.0" }, "versions": { "1.0.0": version }, "time": { "1.0.0": "2020-01-01T00:00:00Z" } });
     lab.write("../registry/dep", document.to_string());
-    lab.write(".npmrc", format!("registry={url}/\naudit=false\nupdate-notifier=false"));
+    lab.write("../.npmrc", format!("registry={url}/"));
+    lab.write(".npmrc", "audit=false");
     let dependencies = json!({ "dep": "1", "husky": "file:husky.tgz" });
     lab.write(
         "package.json",
@@ -106,7 +106,7 @@ fn npm_and_pnpm_install_reuse_their_caches_and_plant_no_hook() {
 #[test]
 fn pip_and_uv_install_and_reuse_their_caches() {
     let lab = Lab::new();
-    let (_server, url) = registry(&lab);
+    let (_server, url) = registry(&lab, "python");
     lab.host(&format!(
         "mkdir -p ~/.local/bin; cp {}/python/bin/uv ~/.local/bin",
         tools().display()
@@ -123,15 +123,26 @@ fn pip_and_uv_install_and_reuse_their_caches() {
     lab.write("../registry/dep/index.html", format!("<a href='/{wheel}'>{wheel}</a>"));
     lab.host(&format!("cd ~; python3 -m zipfile -c registry/{wheel} dep.py dep-1.0.dist-info; cp registry/{wheel} project"));
 
+    lab.write(
+        "../.config/pip/pip.conf",
+        format!("[global]\nindex-url = {url}\ntrusted-host = registry.test"),
+    );
+    lab.set_env("UV_DEFAULT_INDEX", &url);
+
     let check = "venv/bin/python -c 'import dep; print(dep.N)'";
     let pip = "venv/bin/pip -q --disable-pip-version-check";
     let script = format!(
         "python3 -m venv venv; {pip} install ./{wheel}; {check}; {pip} uninstall -y dep
-        {pip} install --trusted-host registry.test -i {url} dep; {check}"
+        {pip} install dep; {check}"
     );
     assert_eq!(lab.works(&script), "42\n42\n");
     for flags in ["", "--offline"] {
-        assert_eq!(lab.works(&format!("rm -r venv; uv -q venv venv; uv -q pip install {flags} -p venv --default-index {url} dep; {check}")), "42\n");
+        assert_eq!(
+            lab.works(&format!(
+                "rm -r venv; uv -q venv venv; uv -q pip install {flags} -p venv dep; {check}"
+            )),
+            "42\n"
+        );
     }
     assert!(!lab.exists("../.cache/uv") && !lab.exists("../.cache/pip"));
 }

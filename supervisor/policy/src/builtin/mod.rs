@@ -50,7 +50,8 @@ struct Findings {
 impl Findings {
     fn list(&mut self, key: &str, entries: impl IntoIterator<Item = String>) {
         let entries: Vec<_> = entries.into_iter().collect();
-        self.lines.extend((!entries.is_empty()).then(|| format!("{key} = [{}]", entries.join(", "))));
+        self.lines
+            .extend((!entries.is_empty()).then(|| format!("{key} = [{}]", entries.join(", "))));
     }
 
     fn give(&mut self, path: PathBuf, content: impl Into<String>) {
@@ -74,8 +75,14 @@ pub(crate) fn complete(
             "node" => registries::node(&mut found, context),
             "rust" => registries::rust(&mut found, context),
             "git-ssh" => remotes::find(&mut found, document, context),
+            // Else it keeps half of its settings in `~/.claude.json`, which is in no cache.
+            "claude" => {
+                let directory = context.home.join(".claude").to_string_lossy().into();
+                document.set.entry("CLAUDE_CONFIG_DIR".into()).or_insert(directory);
+            }
             "codex" => {
-                let settings = CODEX_SETTINGS.replace("\"INSTRUCTIONS\"", &toml_string(INSTRUCTIONS));
+                let settings =
+                    CODEX_SETTINGS.replace("\"INSTRUCTIONS\"", &toml_string(INSTRUCTIONS));
                 found.give(context.home.join(".codex/config.toml"), settings)
             }
             "aider" => found.give(own.join("aider/instructions.md"), INSTRUCTIONS),

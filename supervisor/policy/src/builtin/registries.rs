@@ -64,7 +64,8 @@ fn place(name: &str, in_home: &str, context: &Context) -> PathBuf {
 pub(super) fn node(found: &mut Findings, context: &Context) {
     let settings = text(&place("NPM_CONFIG_USERCONFIG", ".npmrc", context), context);
     let written = settings.lines().filter_map(|line| line.split_once('='));
-    let is_registry = |key: &str| key == "registry" || (key.starts_with('@') && key.ends_with(":registry"));
+    let is_registry =
+        |key: &str| key == "registry" || (key.starts_with('@') && key.ends_with(":registry"));
     let written = written.map(|(key, url)| (key.trim(), url)).filter(|(key, _)| is_registry(key));
     let set = ["NPM_CONFIG_REGISTRY", "npm_config_registry"].map(|name| variable(name, context));
     let registries: BTreeMap<_, _> = written
@@ -135,7 +136,8 @@ fn uv_indexes(config: &Path, context: &Context) -> Indexes {
 
 pub(super) fn python(found: &mut Findings, context: &Context) {
     let config = place("XDG_CONFIG_HOME", ".config", context);
-    let files = ["/etc/pip.conf".into(), context.home.join(".pip/pip.conf"), config.join("pip/pip.conf")];
+    let files =
+        ["/etc/pip.conf".into(), context.home.join(".pip/pip.conf"), config.join("pip/pip.conf")];
     let files = files.into_iter().chain(context.var("PIP_CONFIG_FILE").map(PathBuf::from));
     let settings = files.flat_map(|path| pip_settings(&text(&path, context))).collect();
     let (pip, uv) = (pip_indexes(&settings, context), uv_indexes(&config, context));
@@ -145,12 +147,16 @@ pub(super) fn python(found: &mut Findings, context: &Context) {
     lines.extend(pip.main.iter().map(|it| format!("index-url = {}\n", it.url)));
     lines.extend((!pip.extra.is_empty()).then(|| "extra-index-url =\n".into()));
     lines.extend(pip.extra.iter().map(|it| format!("  {}\n", it.url)));
-    let trusted = variable("PIP_TRUSTED_HOST", context).or(settings.get("trusted-host").map(|it| &**it));
+    let trusted =
+        variable("PIP_TRUSTED_HOST", context).or(settings.get("trusted-host").map(|it| &**it));
     lines.extend(trusted.map(|hosts| format!("trusted-host = {}\n", hosts.replace('\n', " "))));
     found.give(context.home.join(".config/pip/pip.conf"), lines.concat());
 
-    let index = |it: &Registry, default| format!("[[index]]\nurl = {}\ndefault = {default}\n", toml_string(&it.url));
-    let indexes = uv.extra.iter().map(|it| index(it, false)).chain(uv.main.iter().map(|it| index(it, true)));
+    let index = |it: &Registry, default| {
+        format!("[[index]]\nurl = {}\ndefault = {default}\n", toml_string(&it.url))
+    };
+    let indexes =
+        uv.extra.iter().map(|it| index(it, false)).chain(uv.main.iter().map(|it| index(it, true)));
     found.give(context.home.join(".config/uv/uv.toml"), indexes.collect::<String>());
 }
 
@@ -163,7 +169,8 @@ pub(super) fn rust(found: &mut Findings, context: &Context) {
     for (section, key) in [("source", "registry"), ("registries", "index")] {
         let tables = settings.get(section).and_then(Item::as_table_like);
         for (name, table) in tables.iter().flat_map(|it| it.iter()) {
-            if let Some(registry) = table.get(key).and_then(Item::as_str).and_then(Registry::parse) {
+            if let Some(registry) = table.get(key).and_then(Item::as_str).and_then(Registry::parse)
+            {
                 kept[section][name][key] = value(&registry.url);
                 registries.push(registry);
             }
@@ -173,10 +180,12 @@ pub(super) fn rust(found: &mut Findings, context: &Context) {
         }
     }
     for name in context.env.keys().filter_map(|name| name.to_str()) {
-        if let Some(called) = name.strip_prefix("CARGO_REGISTRIES_").and_then(|it| it.strip_suffix("_INDEX"))
+        if let Some(called) =
+            name.strip_prefix("CARGO_REGISTRIES_").and_then(|it| it.strip_suffix("_INDEX"))
             && let Some(registry) = variable(name, context).and_then(Registry::parse)
         {
-            kept["registries"][&called.to_lowercase().replace('_', "-")]["index"] = value(&registry.url);
+            kept["registries"][&called.to_lowercase().replace('_', "-")]["index"] =
+                value(&registry.url);
             registries.push(registry);
         }
     }

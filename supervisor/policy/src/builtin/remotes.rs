@@ -20,7 +20,8 @@ pub(super) fn find(found: &mut Findings, document: &Document, context: &Context)
     // until the user's own policy names it.
     let repository = Repository::discover(context);
     let is_named = |host: &String| document.list(Key::NetAllow).any(|rule| rule.text == *host);
-    let hosts: BTreeSet<_> = repository.remotes().filter_map(ssh_host).filter(|it| !is_named(it)).collect();
+    let hosts: BTreeSet<_> =
+        repository.remotes().filter_map(ssh_host).filter(|it| !is_named(it)).collect();
     let entry = |host: &String| format!("{{ to = {}, program = \"git\" }}", toml_string(host));
     found.list("net.ask", hosts.iter().map(entry));
 }
@@ -30,7 +31,11 @@ fn ssh_host(url: &str) -> Option<String> {
     let authority = match url.split_once("://") {
         Some(("ssh" | "git+ssh" | "ssh+git", rest)) => rest.split('/').next()?,
         Some(_) => return None,
-        None => url.split_once(':').filter(|(host, path)| !host.contains('/') && !path.starts_with(':'))?.0,
+        None => {
+            url.split_once(':')
+                .filter(|(host, path)| !host.contains('/') && !path.starts_with(':'))?
+                .0
+        }
     };
     let host = authority.rsplit('@').next()?;
     let has_port = host.contains(':') && !host.ends_with(']');
@@ -46,7 +51,9 @@ mod tests {
     fn only_one_host_that_is_reached_by_ssh_counts() {
         assert_eq!(ssh_host("git@git.test:a/b.git").unwrap(), "git.test:22");
         assert_eq!(ssh_host("ssh://git@Git.test:2222/a").unwrap(), "git.test:2222");
-        for url in ["https://git.test/a", "../a:b", "ext::sh", "*:a", "ssh://*.test/a", "ssh://a.test:*/"] {
+        for url in
+            ["https://git.test/a", "../a:b", "ext::sh", "*:a", "ssh://*.test/a", "ssh://a.test:*/"]
+        {
             assert_eq!(ssh_host(url), None, "{url}");
         }
     }

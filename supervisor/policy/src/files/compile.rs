@@ -203,7 +203,10 @@ impl Table<'_> {
             List::Given,
             Key::Read,
             "every run may read /proc, its standard input and what agent-run gives it",
-            &mut ["/proc", BUNDLE, crate::inside::DIRECTORY].map(Path::new).into_iter().chain(context.stdin.as_deref()),
+            &mut ["/proc", BUNDLE, crate::inside::DIRECTORY]
+                .map(Path::new)
+                .into_iter()
+                .chain(context.stdin.as_deref()),
         );
         self.add(
             List::CeilingDeny,

@@ -177,7 +177,8 @@ impl Repository {
 
     /// Where the repository's remotes are fetched from and pushed to.
     pub fn remotes(&self) -> impl Iterator<Item = &str> {
-        let is_url = |it: &&Setting| it.section == "remote" && matches!(&*it.name, "url" | "pushurl");
+        let is_url =
+            |it: &&Setting| it.section == "remote" && matches!(&*it.name, "url" | "pushurl");
         self.local.iter().filter(is_url).map(Setting::text)
     }
 
