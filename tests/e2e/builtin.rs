@@ -45,7 +45,7 @@ fn an_agents_settings_last_and_never_reach_the_hosts() {
 fn registries_come_from_the_users_settings_without_their_tokens() {
     let (lab, secret) = (Lab::with_policy("extends = ['python', 'node', 'rust']"), SECRET.trim());
     lab.write("../.npmrc", format!("registry=https://npm.test/\n@acme:registry = http://acme.test:81/a\n//npm.test/:_authToken={secret}"));
-    lab.write("../.config/pip/pip.conf", format!("[global]\nindex-url = https://me:{secret}@pip.test/simple\nextra-index-url =\n  https://extra.test/?key={secret}\n  https://*/"));
+    lab.write("../.config/pip/pip.conf", format!("[global]\nindex-url = https://me:{secret}@pip.test/simple\nextra-index-url =\n  https://extra.test/?key={secret}\n  https://*/\n  https://me:1/{secret}@pip.test/"));
     lab.write("../.config/uv/uv.toml", "[[index]]\nurl = 'https://uv.test/simple'\ndefault = true");
     lab.write(
         "../.cargo/config.toml",

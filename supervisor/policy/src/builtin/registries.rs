@@ -35,8 +35,9 @@ impl Registry {
         let has_port = host.contains(':') && !host.ends_with(']');
         let spelled = if has_port { host.into() } else { format!("{host}:{port}") };
         let destination = Pattern::parse(&spelled).ok()?.destination()?.to_string();
-        let is_one_word = !path.contains(char::is_whitespace);
-        is_one_word.then(|| Registry { url: format!("{scheme}://{host}{path}"), destination })
+        // An `@` that begins no name ends a password that held a slash.
+        let is_path = !path.contains(char::is_whitespace) && !path.replace("/@", "").contains('@');
+        is_path.then(|| Registry { url: format!("{scheme}://{host}{path}"), destination })
     }
 }
 
