@@ -41,12 +41,12 @@ fn a_command_passes_under_the_small_policy_that_is_learned_from_it() {
             entries(&lab.read("../learned.toml")),
             [
                 "read",
+                &bundle,
                 "\"~/.config/tool/conf\"",
                 "\"~/.toolrc\"",
                 "\"~/data\"",
                 "\"~/other/read\"",
                 "\"~/tools/mine\"",
-                &bundle,
                 "write",
                 "\"~/out\"",
                 "allow",

@@ -5,6 +5,7 @@ mod support;
 
 mod after;
 mod approvals;
+mod builtin;
 mod content;
 mod control;
 mod differential;
@@ -15,6 +16,7 @@ mod files;
 mod git;
 mod home;
 mod host;
+mod inside;
 mod installed;
 mod learn;
 mod limits;

@@ -9,7 +9,7 @@ macro_rules! pages {
 }
 
 const PAGES: &[&str] =
-    &pages!("after" "agents" "control" "network" "policy" "recipes" "record" "review");
+    &pages!("after" "agents" "builtin" "control" "network" "policy" "recipes" "record" "review");
 
 fn blocks(page: &'static str, language: &str) -> Vec<&'static str> {
     page.split("```").filter_map(|block| block.strip_prefix(language)).collect()

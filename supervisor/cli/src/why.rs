@@ -9,6 +9,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use crate::args::{Options, Why};
+use crate::inside;
 use crate::output::{Output, explanation};
 use crate::setting::recipe;
 
@@ -29,19 +30,33 @@ pub fn why(options: &Options, question: Why, program: Option<PathBuf>) -> Result
         },
         Why::Exec { words } => (Action::Exec, vec![split_if_quoted(words)]),
     };
-    let (policy, _) = recipe(options)?.trusted_policy()?;
+    let policy = match inside::is_meant(options) {
+        true => None,
+        false => Some(recipe(options)?.trusted_policy()?.0),
+    };
     let (mut output, mut all_allowed) = (Output::new(), true);
     for words in targets {
-        let question = Question::new(action, &words, &policy.context.cwd, &policy.context)?
-            .for_program(program.clone());
-        let judgement = policy.answer(&question);
-        let later = policy.later_answers(&question, &judgement);
-        let sets_off =
-            if judgement.verdict() == Verdict::Deny { 0 } else { policy.triggered_by(&question) };
-        let sets_off: Vec<_> = policy.blocks(sets_off).map(|block| block.judgement()).collect();
+        let (mut later, mut sets_off) = (Vec::new(), Vec::new());
+        let (judgement, audits) = match &policy {
+            None => inside::ask(action, &words, program.clone())?,
+            Some(policy) => {
+                let question = Question::new(action, &words, &policy.context.cwd, &policy.context)?
+                    .for_program(program.clone());
+                let judgement = policy.answer(&question);
+                later = policy.later_answers(&question, &judgement);
+                if judgement.verdict() != Verdict::Deny {
+                    sets_off.extend(
+                        policy
+                            .blocks(policy.triggered_by(&question))
+                            .map(|block| block.judgement()),
+                    );
+                }
+                (judgement, policy.audits())
+            }
+        };
         let (target, verdict) =
             (text(words.join(" ".as_ref()).as_encoded_bytes()), judgement.verdict());
-        let enforced = judgement.allowed || judgement.blocks(policy.audits());
+        let enforced = judgement.allowed || judgement.blocks(audits);
         all_allowed &= judgement.allowed;
         if options.json {
             let (rule, reason, fix) = (judgement.rule, judgement.reason, judgement.fix);

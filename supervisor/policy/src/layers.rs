@@ -9,6 +9,7 @@ use std::sync::Arc;
 use sha2::{Digest, Sha256};
 
 use crate::after::{Block, MAX_BLOCKS};
+use crate::builtin::{self, BUILTIN, Given};
 use crate::document::Document;
 use crate::glob::expand_literal;
 use crate::rule::{Source, SourceKind};
@@ -18,16 +19,6 @@ use crate::{Context, Error, Key, Mode, Origin, PROJECT_POLICY, Rule};
 pub(crate) const HOST_POLICY: &str = "/etc/agent-run/host.toml";
 
 const FLAGS: &str = "command-line";
-
-const BUILTIN: [(&str, &str); 7] = [
-    ("readonly", include_str!("../../../policies/readonly.toml")),
-    ("default", include_str!("../../../policies/default.toml")),
-    ("supervised", include_str!("../../../policies/supervised.toml")),
-    ("permissive", include_str!("../../../policies/permissive.toml")),
-    ("workspace", include_str!("../../../policies/workspace.toml")),
-    ("git", include_str!("../../../policies/git.toml")),
-    ("credentials", include_str!("../../../policies/credentials.toml")),
-];
 
 const MAX_BYTES: usize = 2 << 20;
 const MAX_RULES: usize = 20_000;
@@ -74,6 +65,8 @@ pub struct Layers {
     /// The host's policy, which is judged apart.
     pub(crate) ceiling: Document,
     pub(crate) sources: Vec<Arc<Source>>,
+    /// The files that the built-in layers put into a run.
+    pub(crate) given: Vec<Given>,
     /// The project's policy, unless the command line named that same file.
     pub project: Option<Trust>,
 }
@@ -107,6 +100,7 @@ impl Layers {
             sources.push(layer.source);
         }
         document.merge(flags(&selection.flags, context)?);
+        let given = builtin::complete(&mut document, &mut sources, context)?;
         if selection.learning {
             let source = Source::new(
                 "builtin/learn.toml".into(),
@@ -126,7 +120,7 @@ impl Layers {
                 too_big(format!("more than {MAX_BLOCKS} [[after]] blocks")).at(&block.origin)
             );
         }
-        Ok(Layers { document, ceiling, sources, project })
+        Ok(Layers { document, ceiling, sources, given, project })
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {

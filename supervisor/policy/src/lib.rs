@@ -7,6 +7,7 @@
 
 pub mod after;
 mod automaton;
+mod builtin;
 pub mod content;
 mod context;
 mod document;
@@ -18,6 +19,7 @@ pub mod files;
 pub mod git;
 pub mod glob;
 mod init;
+pub mod inside;
 pub mod json;
 mod judgement;
 mod layers;

@@ -130,6 +130,8 @@ pub struct Sandbox {
 pub struct Built {
     /// The DNS stub's UDP and TCP sockets.
     pub dns: [OwnedFd; 2],
+    /// Listens for what the run asks about its policy.
+    pub inquiries: OwnedFd,
     /// In the order of [`Plan::datagrams`].
     pub datagrams: Vec<OwnedFd>,
     /// The master of the run's terminal.
@@ -179,12 +181,10 @@ impl Sandbox {
         match self.control.receive()? {
             Some((Status::Built, mut fds)) => {
                 let terminal = fds.pop_if(|_| plan.terminal.contains(&true));
-                let datagrams = fds.split_off(2.min(fds.len()));
-                Ok(Some(Built {
-                    dns: fds.try_into().ok().context("the run's sockets did not arrive")?,
-                    datagrams,
-                    terminal,
-                }))
+                let datagrams = fds.split_off(3.min(fds.len()));
+                let [udp, tcp, inquiries] =
+                    fds.try_into().ok().context("the run's sockets did not arrive")?;
+                Ok(Some(Built { dns: [udp, tcp], inquiries, datagrams, terminal }))
             }
             Some((Status::NotEnforced, _)) => Ok(None),
             Some((Status::Failed(why), _)) => Err(anyhow!(why)),
