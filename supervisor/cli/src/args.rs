@@ -8,6 +8,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::control::Targets;
 use crate::daemon::Daemon;
+use crate::import::Import;
 use crate::learn::Learn;
 use crate::log::Log;
 use crate::review::{Chosen, Fate};
@@ -148,6 +149,8 @@ pub enum Command {
         #[command(flatten)]
         which: Runs,
     },
+    /// Print a policy made from another sandbox's settings
+    Import(Import),
     /// Show what runs did, or verify the record
     Log(Box<Log>),
     /// Write what runs did as one HTML page

@@ -7,6 +7,7 @@ mod check;
 mod control;
 mod daemon;
 mod doctor;
+mod import;
 mod learn;
 mod log;
 mod manual;
@@ -57,6 +58,7 @@ fn dispatch(Arguments { options, command, words }: Arguments) -> anyhow::Result<
         Command::Why { question, program } => why::why(&options, question, program),
         Command::Learn(learn) => learn::learn(&options, learn),
         Command::Replay { file, which } => replay::replay(&options, file, &which),
+        Command::Import(import) => import::import(&options, import),
         Command::Log(log) => log::log(&options, *log),
         Command::Report { which, output } => report::report(&options, &which, output),
         Command::Ps => control::ps(&options),
