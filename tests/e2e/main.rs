@@ -14,6 +14,7 @@ mod files;
 mod git;
 mod home;
 mod host;
+mod import;
 mod installed;
 mod learn;
 mod limits;

@@ -102,7 +102,11 @@ impl<'a> Converter<'a> {
             self.draft.narrow("writing", "only the workspace, and the paths that rules name");
         }
         let rules = &self.rules[..rules.len() + usize::from(is_open)];
-        for rule in rules.iter().rev().filter(|it| it.is_about(Action::Write)) {
+        for (at, rule) in rules.iter().enumerate().rev() {
+            let is_hidden = |it: &Rule| it.is_about(Action::Write) && it.covers(rule);
+            if !rule.is_about(Action::Write) || (rule.allows && rules[..at].iter().any(is_hidden)) {
+                continue;
+            }
             self.add_path(List::Write, rule, false);
             if rule.allows {
                 self.limit_to(Action::Read, "read", rule);
@@ -115,7 +119,7 @@ impl<'a> Converter<'a> {
     fn limit_to(&mut self, action: Action, done: &str, grant: &Rule) {
         for rule in self.rules.iter().filter(|it| it.is_about(action)) {
             if rule.covers(grant) {
-                if !rule.allows && grant.action != Action::Any {
+                if !rule.allows {
                     self.draft.lose(&grant.name, &format!("what can be written can be {done} too"));
                 }
                 return;

@@ -128,7 +128,8 @@ impl Tree {
             }
             rest = &rest[taken..];
         }
-        PathGlob::parse(&entry, &Context::default()).ok().map(|_| (entry, is_same))
+        let anywhere = Context { home: "/".into(), ..Context::default() };
+        PathGlob::parse(&entry, &anywhere).ok().map(|_| (entry, is_same))
     }
 }
 

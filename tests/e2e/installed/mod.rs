@@ -5,6 +5,7 @@ mod as_root;
 mod cpython;
 mod packages;
 mod programs;
+mod python;
 mod readers;
 mod sdks;
 
