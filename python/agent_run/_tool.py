@@ -34,7 +34,8 @@ def command(function: Callable[..., object]) -> list[str]:
     if file is None or not getattr(function, "__qualname__", "").isidentifier():
         raise TypeError(f"{function!r} is not defined at the top of a file")
     where = [function.__module__, os.path.abspath(file), function.__qualname__]
-    return [sys.executable, "-P", "-c", CALLER, *where, *map(os.path.abspath, sys.path)]
+    # Without -B, saving bytecode beside a read-only module would count as a denial.
+    return [sys.executable, "-BP", "-c", CALLER, *where, *map(os.path.abspath, sys.path)]
 
 
 def question(args: object, kwargs: object) -> bytes:

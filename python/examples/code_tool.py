@@ -15,7 +15,7 @@ TOOLS = [{"type": "function", "function": {"name": "python", "parameters": CODE}
 
 def python(code: str) -> str:
     try:
-        result = sandbox.run(["/usr/bin/python3", "-"], input=code.encode())
+        result = sandbox.run(["/usr/bin/python3", "-B", "-"], input=code.encode())
     except (Violation, LimitReached) as refusal:
         # The model is told why, so that it stops trying.
         return str(refusal)

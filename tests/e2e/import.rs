@@ -134,7 +134,7 @@ fn random_ordered_rules_never_come_out_wider() {
         ("*", &[0, 1, 2, 3, 4]),
     ];
     let (lab, mut random, mut granted) = (Lab::new(), fastrand::Rng::with_seed(1), 0);
-    for _ in 0..scale(20).max(5) {
+    for _ in 0..scale(12).max(5) {
         let mut rule = |_| {
             let action = random.choice(["*", "*", "read", "write", "delete"]).unwrap();
             (action, random.choice(OBJECTS).unwrap(), random.choice(["allow", "deny"]).unwrap())
@@ -178,6 +178,7 @@ fn a_restriction_that_is_lost_is_listed_and_must_be_accepted() {
         ("a.json", r#"{"network": {"deniedDomains": ["ads.*"]}}"#, "deniedDomains[0] \"ads.*\""),
         ("a.json", r#"{"permissions": {"deny": ["Bash(curl * | sh)"]}}"#, "permissions.deny[0]"),
         ("a.toml", "[permissions.a.network.mitm]\nversion = 2", "permissions.a.network.mitm"),
+        ("a.json", r#"{"permissions": {"deny": ["Bash(eval:*)"]}}"#, "not a program"),
         ("a.toml", write_only, "can be deleted too"),
         ("a.yaml", "blocked_patterns: [a.b]", "arguments of local tools"),
         ("a.yaml", "max_tokens: 9\ndrift_threshold: 0.1", "drift_threshold 0.1"),

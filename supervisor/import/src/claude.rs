@@ -131,6 +131,10 @@ fn rule_path(text: &str, base: &Tree) -> Tree {
 
 /// Other grants only spare the user a prompt.
 fn allow(item: &Node, base: &Tree, draft: &mut Draft) -> Result<()> {
+    // Commands that were approved once are saved here whole, newlines and all.
+    if item.value.as_str().is_some_and(|it| it.trim_start().starts_with("Bash")) {
+        return Ok(());
+    }
     match parse(item)? {
         ("Edit", Some(path)) => srt::allow_write(item, &rule_path(path, base), draft),
         ("WebFetch", Some(what)) if let Some(domain) = what.strip_prefix("domain:") => {
@@ -163,7 +167,7 @@ fn restrict(item: &Node, asks: bool, base: &Tree, draft: &mut Draft) -> Result<(
                 Some(entry) => {
                     draft.add(if asks { List::ExecAsk } else { List::ExecDeny }, [entry])
                 }
-                None => draft.lose(item, "rules on programs take a name, then plain words"),
+                None => draft.lose(item, "it is not a program, then plain words"),
             }
         }
         (tool, None) => draft.add(if asks { List::ToolAsk } else { List::ToolDeny }, tools(tool)),

@@ -5,10 +5,16 @@ const SPECIAL: [char; 19] = [
     '|', '&', ';', '<', '>', '(', ')', '$', '`', '\\', '"', '\'', '~', '!', '#', '[', ']', '{', '}',
 ];
 
+/// A shell does these itself, and starts no program that a rule could stop.
+const BUILT_IN: &str = ". alias cd echo eval exec export kill printf set source trap unset";
+
 /// An entry for `deny` or `ask` that matches at least the same commands.
 pub fn restriction(pattern: &str) -> Option<String> {
     let mut words = pattern.split_whitespace();
     let program = words.next().filter(|it| !it.starts_with(['*', '?']) && !it.contains('='))?;
+    if BUILT_IN.split(' ').any(|it| it == program.trim_end_matches('*')) {
+        return None;
+    }
     // Our words may have gaps between them, but none of them spans two arguments.
     let words = std::iter::once(program).chain(words).filter_map(|word| {
         let text = word.trim_start_matches(['*', '?']);

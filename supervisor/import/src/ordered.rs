@@ -163,9 +163,7 @@ impl<'a> Converter<'a> {
             } else if !rule.allows {
                 match command::restriction(&rule.object) {
                     Some(entry) => self.draft.add(List::ExecDeny, [entry]),
-                    None => {
-                        self.draft.lose(&rule.name, "rules on programs take a name, then words")
-                    }
+                    None => self.draft.lose(&rule.name, "it is not a program, then plain words"),
                 }
             } else if !is_open {
                 match command::grant(&rule.object) {
