@@ -16,6 +16,7 @@ mod files;
 mod git;
 mod home;
 mod host;
+mod import;
 mod inside;
 mod installed;
 mod learn;

@@ -9,8 +9,14 @@ use anyhow::Result;
 use crate::shell::{Checked, NOBODY, cargo_builds, command, compile_c, is_root};
 
 /// Leaves out the tests that need what the invoking user has installed for themselves.
-const SHARED_ONLY: &[&str] =
-    &["installed::agent", "installed::packages", "installed::readers", "installed::sdks"];
+const SHARED_ONLY: &[&str] = &[
+    "installed::agent",
+    "installed::builtin",
+    "installed::packages",
+    "installed::python",
+    "installed::readers",
+    "installed::sdks",
+];
 const UNPRIVILEGED: &[&str] = &["installed::as_root"];
 
 pub fn pack(directory: &Path) -> Result<()> {

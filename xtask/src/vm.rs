@@ -37,7 +37,7 @@ const ON_EVERY_KERNEL: &str =
 
 /// These depend on the decider, and the host has only the broker. The first kernel runs them under eBPF.
 const UNDER_EVERY_DECIDER: &str =
-    "after:: approvals:: git:: host:: log:: network:: record:: reload:: runtimes::";
+    "after:: approvals:: git:: host:: inside:: log:: network:: record:: reload:: runtimes::";
 
 struct Guest<'a> {
     series: &'a str,

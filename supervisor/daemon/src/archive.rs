@@ -72,7 +72,8 @@ pub fn answer(
             let reloads =
                 Filter { run: Some(run), action: Some(Action::Reload), ..Filter::default() };
             record.events(&reloads, |it| {
-                anyhow::Ok(is_its |= it.event.target == digest.to_string())
+                is_its |= it.event.target == digest.to_string();
+                anyhow::Ok(())
             })?;
             record
                 .policy(&digest)?

@@ -135,7 +135,10 @@ impl Wire {
     pub fn ask(&mut self, request: &Request) -> Result<Option<Message>> {
         // One that is turned away may have been told why before it could be sent.
         let (sent, mut last) = (self.send(request), None);
-        self.answers(|message| Ok(last = Some(message)))?;
+        self.answers(|message| {
+            last = Some(message);
+            Ok(())
+        })?;
         Ok(sent.map(|()| last)?)
     }
 

@@ -59,7 +59,7 @@ impl Term {
         let mixed = (self.0 ^ self.0 >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         (0..PROBES).map(move |probe| {
             let spread = mixed.wrapping_add(probe.wrapping_mul(mixed.rotate_left(32))) >> 32;
-            let bit = (spread * 8 * len as u64 >> 32) as usize;
+            let bit = ((spread * 8 * len as u64) >> 32) as usize;
             (bit / 8, 1 << (bit % 8))
         })
     }

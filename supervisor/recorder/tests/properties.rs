@@ -126,7 +126,10 @@ proptest! {
             let all = batches.iter().flat_map(|(run, events)| events.iter().map(|event| (start(*run), event)));
             let expected = (1..).zip(all).filter(|(seq, (start, event))| matches(&filter, *seq, start, event));
             let mut found = Vec::new();
-            record.events(&filter, |it| Ok::<_, Error>(found.push(it.seq))).unwrap();
+            record.events(&filter, |it| {
+                found.push(it.seq);
+                Ok::<_, Error>(())
+            }).unwrap();
             prop_assert_eq!(found, Vec::from_iter(expected.map(|it| it.0)), "{:?}", filter);
         }
     }
@@ -139,7 +142,10 @@ proptest! {
     ) {
         let (_directory, record) = written(&[(0, events)]);
         let (mut export, key) = (Vec::new(), record.public_key().unwrap());
-        record.export(&start(0).id, |line| Ok::<_, Error>(export.push(serde_json::to_vec(&line).unwrap()))).unwrap();
+        record.export(&start(0).id, |line| {
+            export.push(serde_json::to_vec(&line).unwrap());
+            Ok::<_, Error>(())
+        }).unwrap();
         let meaning = |lines: &[Vec<u8>]| {
             let mut events = Vec::from_iter(lines[2..].iter().map(|line| serde_json::from_slice::<Line>(line).ok()));
             // The anchor vouches for the last event as well as its own signature does.

@@ -18,7 +18,7 @@ pub enum Shelf {
 }
 
 pub enum Book {
-    Own(Record, Chain),
+    Own(Record, Box<Chain>),
     Daemons { link: Link, run: String, written: i64 },
 }
 
@@ -36,7 +36,7 @@ impl Shelf {
     pub fn begin(self, start: Start, policy: PolicyText) -> Result<Book> {
         match self {
             Shelf::Own(record) => {
-                Ok(record.begin(&start, &policy).map(|chain| Book::Own(record, chain))?)
+                Ok(record.begin(&start, &policy).map(|chain| Book::Own(record, chain.into()))?)
             }
             Shelf::Daemons(mut link) => {
                 let (run, begin) =
@@ -89,7 +89,7 @@ impl Book {
 
     pub fn finish(self, end: End) -> Result<()> {
         match self {
-            Book::Own(record, chain) => Ok(record.finish(chain, &end)?),
+            Book::Own(record, chain) => Ok(record.finish(*chain, &end)?),
             Book::Daemons { mut link, run, .. } => link.persist(|wire, is_new| {
                 if is_new {
                     let found = wire.ask(&Request::Query(Query::Find(Some(run.clone()))))?;

@@ -6,6 +6,7 @@ mod builtin;
 mod cpython;
 mod packages;
 mod programs;
+mod python;
 mod readers;
 mod sdks;
 

@@ -130,7 +130,10 @@ impl Session {
         // The turn is given up before the client, who may never read, is told.
         let (turn, mut answers) =
             ((lock(&self.seat.0.reading_all), lock(&self.daemon.reading_all)), Vec::new());
-        archive::answer(record, visitor, query, |message| Ok(answers.push(message)))?;
+        archive::answer(record, visitor, query, |message| {
+            answers.push(message);
+            Ok(())
+        })?;
         drop(turn);
         Ok(answers.iter().try_for_each(|message| self.wire.tell(message))?)
     }
