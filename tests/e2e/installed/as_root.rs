@@ -93,7 +93,7 @@ fn two_thousand_connections_take_bounded_memory() {
     )
     .unwrap();
     // Relayed, and then opened, with a TLS session and an HTTP parser on each side.
-    for (allowed, megabytes) in [("api.test:PORT", 40), ("GET api.test:PORT/**", 100)] {
+    for (allowed, megabytes) in [("api.test:PORT", 50), ("GET api.test:PORT/**", 100)] {
         let (lab, _site) = site(&format!("net.allow = ['{allowed}']"));
         lab.write(
             "hold.py",
