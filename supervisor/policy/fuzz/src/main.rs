@@ -21,7 +21,8 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         Some((Key::ALL[usize::from(*key) % Key::ALL.len()], String::from_utf8(text.into()).ok()?))
     };
     let flags = data.split(|byte| *byte == b'\n').filter_map(entry).collect();
-    let selection = Selection { policies: vec!["credentials".into()], project: false, flags };
+    let selection =
+        Selection { policies: vec!["credentials".into()], flags, ..Selection::default() };
     let nowhere = |name| format!("/nowhere/{name}").into();
     let context = Context {
         home: nowhere("home"),
