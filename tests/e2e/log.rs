@@ -98,6 +98,19 @@ fn connections_have_their_sizes_and_secrets_their_names() {
 }
 
 #[test]
+fn a_large_download_arrives_whole_and_is_counted() {
+    let content: Vec<u8> = (0..2_000_000_u32).flat_map(u32::to_le_bytes).collect();
+    let sent = content.clone();
+    let server = crate::support::Server::raw(move |mut stream| {
+        std::io::Write::write_all(&mut stream, &sent)
+    });
+    let lab = Lab::with_policy(&format!("net.allow = ['localhost:{}']", server.port));
+    lab.works(&format!("bash -c 'cat </dev/tcp/127.0.0.1/{} >got'", server.port));
+    assert!(std::fs::read(lab.path("got")).unwrap() == content);
+    assert_eq!(lab.logged(&["--action", "close"], &["detail/received"]), ["8000000"]);
+}
+
+#[test]
 fn credentials_in_arguments_and_policies_are_never_stored() {
     let (lab, key) = (
         Lab::with_policy("env.set = { DB_PASSWORD = 'dummy0' }"),

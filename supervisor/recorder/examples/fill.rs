@@ -1,5 +1,6 @@
 //! Fills a record as busy runs would, for `cargo xtask bench record`: `fill DIRECTORY EVENTS`.
-//! Each event is redacted, folded, hashed, indexed and committed, and no two are alike.
+//! As in a supervisor, one thread makes and redacts the events, and another folds, hashes, indexes
+//! and commits them. No two are alike.
 
 use std::time::{Duration, Instant};
 
@@ -45,6 +46,16 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         (Record::open(directory.as_ref())?, Redactor::new()?, PolicyText::default());
     let (runs, started, mut slowest) =
         (events.parse::<usize>()?.div_ceil(PER_RUN), Instant::now(), Duration::ZERO);
+    let (sender, events) = std::sync::mpsc::sync_channel(2 * BATCH);
+    std::thread::spawn(move || {
+        (0..).map(event).try_for_each(|event| {
+            let target = match event.action {
+                Action::Exec => text(&redactor.line(event.target.as_bytes())),
+                _ => text(&redactor.name(event.target.as_bytes())),
+            };
+            sender.send(Event { target, ..event }).ok()
+        })
+    });
     for run in 0..runs {
         let start = Start {
             id: format!("{run:012x}"),
@@ -62,13 +73,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         };
         let (mut chain, mut folder, begun) =
             (record.begin(&start, &policy)?, Folder::default(), Instant::now());
-        for number in run * PER_RUN..(run + 1) * PER_RUN {
-            let event = event(number);
-            let target = match event.action {
-                Action::Exec => text(&redactor.line(event.target.as_bytes())),
-                _ => text(&redactor.name(event.target.as_bytes())),
-            };
-            folder.push(Event { target, ..event });
+        for event in events.iter().take(PER_RUN) {
+            folder.push(event);
             if folder.waiting() == BATCH {
                 record.append(&mut chain, &folder.take(false))?;
             }

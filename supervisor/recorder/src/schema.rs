@@ -47,12 +47,16 @@ const PATIENCE: Duration = Duration::from_secs(60);
 /// Past this size, the log is folded into the database when it is closed.
 const SMALL_LOG: u64 = 512 << 10;
 
+/// And past this, while it is written.
+const LARGE_LOG_PAGES: u32 = 4000;
+
 /// Returns the connection, and the format that the database has: 0 if it is new.
 pub fn open(path: &Path) -> Result<(Connection, u32)> {
     let connection = Connection::open(path)?;
     connection.busy_timeout(PATIENCE)?;
     // A commit survives the death of any process. Only a power cut can lose the last few.
     connection.pragma_update(None, "synchronous", "NORMAL")?;
+    connection.pragma_update(None, "wal_autocheckpoint", LARGE_LOG_PAGES)?;
     // Folding the log in costs two syncs, and reading it at the next start costs its length.
     let log = path.with_extension("db-wal").metadata().map_or(0, |it| it.len());
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, log < SMALL_LOG)?;

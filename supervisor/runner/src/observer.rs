@@ -1,5 +1,6 @@
 //! What the threads of a supervisor share, and the thread that hears the broker and hosts the gateway.
 
+use std::io::ErrorKind;
 use std::net::{TcpListener, UdpSocket};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
@@ -26,6 +27,9 @@ use crate::{Recipe, readiness};
 
 /// How long connections get, once the run has ended, to deliver what it sent.
 const DRAIN: Duration = Duration::from_secs(5);
+
+/// How long reports of changes may gather, while the run has no connection.
+const NAP: Duration = Duration::from_micros(500);
 
 /// Connections at once, in either direction.
 pub const MAX_CONNECTIONS: usize = 4096;
@@ -122,10 +126,22 @@ impl Observer {
         }
 
         let reports = readiness::channel(reports)?;
-        while let Some((report, mut fds)) =
-            reports.async_io(Interest::READABLE, Channel::receive).await?
-        {
+        let mut was_use = false;
+        loop {
+            let next = match reports.try_io(Interest::READABLE, Channel::receive) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    // Nothing waits for these, and to wake us for each would cost the broker more than the call.
+                    if was_use && self.places.available_permits() == MAX_CONNECTIONS {
+                        std::thread::sleep(NAP);
+                    }
+                    reports.async_io(Interest::READABLE, Channel::receive).await
+                }
+                next => next,
+            };
+            let Some((report, mut fds)) = next? else { break };
+            was_use = matches!(report.notice, Notice::Used { .. });
             self.hear(report, fds.pop());
+            tokio::task::coop::consume_budget().await;
         }
         self.ended.send_replace(true);
         _ = tokio::time::timeout(DRAIN, self.ended.closed()).await;
