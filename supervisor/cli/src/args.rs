@@ -16,6 +16,8 @@ use crate::select::Runs;
 
 const EXAMPLES: &str = "\
 Examples:
+  agent-run -p claude -- claude                  confine an agent, with its key kept outside
+  agent-run --review -- my-agent                 hold its changes for `diff` and `apply`
   agent-run -- make test                         confine a command to this project
   agent-run --net api.example.com -- my-agent    and let it reach one host
   agent-run why read .env                        explain a verdict
