@@ -227,7 +227,7 @@ fn a_full_disk_ends_the_run_and_the_record_says_so() {
         lab.sh("i=0; while :; do i=$((i + 1)); : >f$i; done")
             .exits(125)
             .says(&["can no longer be recorded"]);
-        lab.host("mount -o remount,size=20m ~/.local/state");
+        lab.host("mount --options-mode ignore -o remount,size=20m ~/.local/state");
         verify(&lab).exits(0).says(&["could no longer be recorded", "ok: 2 runs"]);
         lab.host("umount ~/.local/state");
     });

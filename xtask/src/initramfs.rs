@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::shell::{Checked, command};
 
-const PROGRAMS: &str = "sh bash busybox cat chmod cp curl cut env find git git-receive-pack git-upload-pack grep gzip head id ln \
+const PROGRAMS: &str = "sh bash busybox cat chmod cp curl cut echo env find git git-receive-pack git-upload-pack grep gzip head id ln \
     ls mkdir mkfifo mktemp mount mv ps python3 readlink rm rmdir sed setpriv setsid sleep sort stat strace stty tail tar touch \
     tr true false umount uname whoami unshare wc basename dirname expr tee tty ssh-add ssh-agent ssh-keygen";
 

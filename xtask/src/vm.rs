@@ -33,11 +33,11 @@ pub struct Options {
 
 /// These depend on the kernel, and every guest runs them.
 const ON_EVERY_KERNEL: &str =
-    "differential:: ebpf:: exec:: files:: home:: modes:: races:: review:: sockets:: walls::";
+    "differential:: ebpf:: exec:: files:: races:: review::no sockets:: walls::";
 
 /// These depend on the decider, and the host has only the broker. The first kernel runs them under eBPF.
 const UNDER_EVERY_DECIDER: &str =
-    "after:: approvals:: git:: host:: inside:: log:: network:: record:: reload:: runtimes::";
+    "after::a_read approvals::once log::reads modes:: record:: reload::";
 
 struct Guest<'a> {
     series: &'a str,

@@ -45,12 +45,13 @@ impl Record {
         self.using(|db| {
             let mut select = db.prepare("SELECT *, 1, NULL FROM old_events ORDER BY seq")?;
             let (mut rows, mut scratch) = (select.query([])?, Vec::new());
-            let mut insert = db.prepare(crate::write::INSERT_EVENT)?;
+            let mut insert = db.prepare(&crate::write::insertion(1))?;
             while let Some(row) = rows.next()? {
                 let (seq, run, event) = (row.get(0)?, row.get::<_, String>(2)?, event(row)?);
                 let tip = tips.get_mut(&run).ok_or(rusqlite::Error::QueryReturnedNoRows)?;
                 *tip = tip.next(seq, &event, &mut scratch);
-                crate::write::insert_event(&mut insert, seq, &run, &event, *tip, None)?;
+                crate::write::bind_event(&mut insert, 0, seq, &run, &event, *tip, None)?;
+                insert.raw_execute()?;
             }
             Ok(())
         })?;

@@ -9,8 +9,15 @@ use crate::key::Signature;
 use crate::model::json;
 use crate::{Action, Detail, End, Error, Event, PolicyText, Record, Result, Start, State};
 
-pub const INSERT_EVENT: &str =
-    "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+const COLUMNS: usize = 17;
+/// One statement for this many events spares SQLite most of its seeking.
+const ROWS_AT_ONCE: usize = 32;
+
+/// `OR FAIL` needs no journal of its own, and the transaction is rolled back anyway.
+pub fn insertion(rows: usize) -> String {
+    let row = format!("({})", ["?"; COLUMNS].join(","));
+    format!("INSERT OR FAIL INTO events VALUES {}", vec![row; rows].join(","))
+}
 
 /// The right to add to one run.
 pub struct Chain {
@@ -89,12 +96,21 @@ impl Record {
             let (before, mut tip, mut scratch) = (self.last_seq()?, chain.tip, Vec::new());
             let last = before + events.len() as i64;
             self.using(|db| {
-                let mut insert = db.prepare_cached(INSERT_EVENT)?;
-                for (seq, event) in (before + 1..).zip(events) {
-                    tip = tip.next(seq, event, &mut scratch);
-                    let signature =
-                        (seq == last).then(|| key.sign(&tip.claim(Purpose::Checkpoint, run)));
-                    insert_event(&mut insert, seq, run, event, tip, signature)?;
+                let (many, few) = events.split_at(events.len() - events.len() % ROWS_AT_ONCE);
+                let mut numbers = before + 1..;
+                for (events, rows) in
+                    [(many, ROWS_AT_ONCE), (few, 1)].into_iter().filter(|it| !it.0.is_empty())
+                {
+                    let mut insert = db.prepare_cached(&insertion(rows))?;
+                    for group in events.chunks(rows) {
+                        for ((row, event), seq) in group.iter().enumerate().zip(&mut numbers) {
+                            tip = tip.next(seq, event, &mut scratch);
+                            let signature = (seq == last)
+                                .then(|| key.sign(&tip.claim(Purpose::Checkpoint, run)));
+                            bind_event(&mut insert, row, seq, run, event, tip, signature)?;
+                        }
+                        insert.raw_execute()?;
+                    }
                 }
                 if lost != chain.lost {
                     db.execute("UPDATE runs SET lost = ? WHERE id = ?", params![lost, run])?;
@@ -152,8 +168,9 @@ impl Record {
     }
 }
 
-pub fn insert_event(
+pub fn bind_event(
     insert: &mut Statement,
+    row: usize,
     seq: i64,
     run: &str,
     event: &Event,
@@ -179,7 +196,9 @@ pub fn insert_event(
         tip.hash,
         signature,
     ];
-    insert.execute(values).map(drop)
+    (row * COLUMNS + 1..)
+        .zip(values)
+        .try_for_each(|(at, value)| insert.raw_bind_parameter(at, value))
 }
 
 /// A variant's name, as JSON has it.
