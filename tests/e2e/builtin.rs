@@ -84,3 +84,10 @@ fn a_remote_is_asked_about_until_the_user_names_it() {
     lab.cli(&["why", "connect", "git.test:22"]).exits(1).says(&["deny connect"]);
     lab.cli(&[&["--net", "git.test:22"][..], &why].concat()).exits(0);
 }
+
+#[test]
+fn an_agent_that_is_not_installed_is_not_found() {
+    let lab = Lab::new();
+    lab.set_env("PATH", "/nowhere");
+    lab.cli(&["-p", "claude", "--", "claude"]).exits(127).says(&["command not found"]);
+}

@@ -23,7 +23,7 @@ pub(crate) const BUILTIN: [(&str, &str); 16] = embedded!(
     "", ".toml"
 );
 
-/// Each goes into [`inside::DIRECTORY`], in a run whose policy its first name is.
+/// Each goes beneath [`inside::DIRECTORY`], in a run whose policy its first name is.
 const AGENTS_FILES: [(&str, &str); 4] = embedded!(
     "claude/.claude-plugin/plugin.json", "claude/hooks/hooks.json", "gemini/settings.json",
     "opencode/plugin.js";
@@ -67,7 +67,8 @@ pub(crate) fn complete(
 ) -> Result<Vec<Given>, Error> {
     let builtins = sources.iter().filter(|source| source.kind == SourceKind::Builtin);
     let names = builtins.filter_map(|it| it.name.strip_prefix("builtin/")?.strip_suffix(".toml"));
-    let (mut given, own) = (Vec::new(), PathBuf::from(inside::DIRECTORY));
+    // Not on PATH itself, where a folder called `claude` would be taken for the program.
+    let (mut given, own) = (Vec::new(), PathBuf::from(inside::DIRECTORY).join("for"));
     for name in names.map(String::from).collect::<Vec<_>>() {
         let mut found = Findings::default();
         match &*name {
