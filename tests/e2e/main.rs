@@ -30,6 +30,7 @@ mod policy;
 mod races;
 mod record;
 mod reload;
+mod replies;
 mod report;
 mod requests;
 mod review;
