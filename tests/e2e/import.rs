@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{Lab, Ran, scale};
+use crate::support::{Lab, Ran, isolated, scale};
 
 const SRT: &str = include_str!("../fixtures/import/srt.json");
 const CODEX: &str = include_str!("../fixtures/import/codex.toml");
@@ -29,7 +29,8 @@ fn expect(lab: &Lab, policy: &str, [allow, ask, deny]: [&str; 3]) {
 fn srt_settings_keep_their_exceptions_and_gain_no_write_from_default() {
     let lab = Lab::new();
     let policy = import(&lab, "srt.json", SRT, &[]).says(&["\"docs/*.md\": not granted"]).ok();
-    let allow = "read README.md; write src/a.c; read src/generated/a.c; connect example.com:8443; \
+    let allow = "read README.md; write src/a.c; read src/generated/a.c; read secrets/shown/a; \
+        connect example.com:8443; \
         connect a.b.example.org:443; connect db.example.com:5432";
     let deny = "write README.md; write docs/a.md; write src/generated/a.c; write src/.bashrc; \
         read secrets/a; read a/b/c.pem; read ~/.cargo/bin/cargo; connect example.org:443; \
@@ -40,6 +41,30 @@ fn srt_settings_keep_their_exceptions_and_gain_no_write_from_default() {
     lab.set_env("API_TOKEN", "a-dummy-token");
     let shown = lab.works("touch src/b.c; no touch b.c; echo ${CI:-unset} $API_TOKEN");
     assert_eq!(shown, "unset agent-run-API_TOKEN-placeholder\n");
+}
+
+#[test]
+fn an_exception_to_srts_denial_is_written_only_by_a_grant_within_that_denial() {
+    let lab = Lab::new();
+    for ([closed, open, written], allow, deny) in [
+        (["secrets", "secrets/a", "."], "read secrets/a/b; write c", "write secrets/a/b"),
+        (["~", ".", "src"], "read src/a", "write src/a"),
+        (["~", ".", "."], "write src/a", "read ~/.cargo/bin/cargo"),
+        (["app/[id]", "other", "."], "write app/a", "read app/[id]/a; read app/i/a"),
+    ] {
+        let files = json!({ "denyRead": [closed], "allowRead": [open], "allowWrite": [written] });
+        let policy = import(&lab, "srt.json", json!({ "filesystem": files }).to_string(), &[]).ok();
+        expect(&lab, &policy, [allow, "", deny]);
+    }
+}
+
+#[test]
+fn as_in_srt_no_name_may_lead_to_the_host_itself() {
+    isolated(|| {
+        let lab = Lab::new();
+        lab.host("busybox ip address add 11.0.0.9/32 dev lo");
+        import(&lab, "srt.json", SRT, &[]).exits(0).says(&["[11.0.0.9]:*"]);
+    });
 }
 
 #[test]
@@ -66,14 +91,19 @@ fn claude_codes_permissions_join_its_sandbox() {
     import(&lab, "../.claude/settings.json", settings, &[])
         .exits(0)
         .says(&["~/.claude/migrations"]);
+    // Elsewhere they may start at either.
+    let policy = import(&lab, "ci/settings.json", settings, &[]).ok();
+    expect(&lab, &policy, ["write a", "", "write migrations/1.sql; write ci/migrations/1.sql"]);
 }
 
 #[test]
 fn in_a_codex_profile_the_most_specific_path_wins() {
     let lab = Lab::new();
-    let allow = "write a; read vendor/a; write vendor/patches/a; read private/shared/a; read .git/HEAD; \
+    lab.write(".git", "gitdir: repository\n");
+    let allow = "write a; read vendor/a; write vendor/patches/a; read .git/HEAD; \
         request GET example.org/a; request GET www.example.org/a";
-    let deny = "write vendor/a; read private/a; write private/shared/a; read private/shared/a.key; \
+    let deny = "write vendor/a; read private/a; read private/shared/a; read a/b.key; write .aws/a; write repository/a; \
+        \
         write .git/index; request POST example.org/a; request GET ads-1.cdn.example.org/a";
     expect(&lab, &import(&lab, "config.toml", CODEX, &[]).ok(), [allow, "", deny]);
 
@@ -84,8 +114,10 @@ fn in_a_codex_profile_the_most_specific_path_wins() {
     lab.write("src/a", "hello");
     assert_eq!(lab.works("cat src/a; no cat config.toml; no test -e ~/.gitconfig"), "hello");
 
-    let older = "sandbox_mode = 'read-only'\ndefault_permissions = ':workspace'";
-    expect(&lab, &import(&lab, "config.toml", older, &[]).ok(), ["read a", "", "write a"]);
+    for mode in ["'read-only'", "'workspace-write'\ndefault_permissions = ':read-only'"] {
+        let policy = import(&lab, "config.toml", format!("sandbox_mode = {mode}"), &[]).ok();
+        expect(&lab, &policy, ["read a", "", "write a"]);
+    }
 }
 
 #[test]

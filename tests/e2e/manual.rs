@@ -8,8 +8,7 @@ macro_rules! pages {
     };
 }
 
-const PAGES: &[&str] =
-    &pages!("after" "agents" "builtin" "control" "network" "policy" "recipes" "record" "review");
+const PAGES: &[&str] = &pages!("after" "agents" "builtin" "control" "import" "network" "policy" "recipes" "record" "review");
 
 fn blocks(page: &'static str, language: &str) -> Vec<&'static str> {
     page.split("```").filter_map(|block| block.strip_prefix(language)).collect()
@@ -34,6 +33,7 @@ fn each_example_command_works() {
             let lab = Lab::new();
             lab.host(
                 "mkdir docs ~/notes; echo >docs/a; echo >notes.txt; echo >~/notes/plan.md
+                echo '{\"network\": {}}' >~/.srt-settings.json
                 git init -q; git add docs notes.txt; git commit -qm first; echo >>notes.txt; agent-run --name nightly -- true",
             );
             for line in session.lines().filter_map(|line| line.strip_prefix("$ ")) {

@@ -1,5 +1,6 @@
 //! Claude Code's `sandbox`, and the `permissions` that it merges into that.
 
+use std::ffi::OsStr;
 use std::path::Path;
 
 use agent_run_policy::Context;
@@ -37,13 +38,9 @@ pub fn convert(root: &Node, file: &Path, context: &Context, draft: &mut Draft) -
         draft.lose("hooks.PreToolUse", "agent-run runs no hooks");
     }
 
-    // In the user's own settings, paths start beside the file.
-    let directory = std::path::absolute(file)?.parent().and_then(|it| it.canonicalize().ok());
-    let is_users =
-        directory.is_some() && directory == context.home.join(".claude").canonicalize().ok();
-    let base = Tree::new(if is_users { "~/.claude" } else { "." });
+    let Bases { sandbox: base, rules } = Bases::of(file, context)?;
     srt::sandbox(&sandbox, &base, context, draft)?;
-    draft.add(List::Write, ["."]);
+    srt::allow_write(&sandbox, &Tree::new("."), draft);
     draft.add(List::Readonly, ["**/.claude"]);
     if sandbox.get("credentials").get("preset").choice(&["standard", "none"])? != Some("none") {
         draft.add(List::Deny, [STORES, "~/.claude/.credentials.json"]);
@@ -54,14 +51,42 @@ pub fn convert(root: &Node, file: &Path, context: &Context, draft: &mut Draft) -
     listed_paths(&sandbox.get("filesystem"), &base, draft)?;
     listed_domains(&sandbox.get("network"), draft)?;
     for item in permissions.get("allow").items()? {
-        allow(&item, &base, draft)?;
+        allow(&item, &rules, draft)?;
     }
     for (key, asks) in [("ask", true), ("deny", false)] {
         for item in permissions.get(key).items()? {
-            restrict(&item, asks, &base, draft)?;
+            rules.iter().try_for_each(|base| restrict(&item, asks, base, draft))?;
         }
     }
-    Ok(())
+    srt::conclude(&sandbox, &base, context, draft)
+}
+
+/// Where paths start, which depends on whose settings the file holds.
+struct Bases {
+    sandbox: Tree,
+    /// For a rule's `/path`. There are two where the file's place does not tell.
+    rules: Vec<Tree>,
+}
+
+impl Bases {
+    fn of(file: &Path, context: &Context) -> Result<Bases> {
+        let directory = std::path::absolute(file)?.with_file_name("");
+        let directory = directory.canonicalize().unwrap_or(directory);
+        let is = |path: &Path| path.canonicalize().is_ok_and(|it| it == directory);
+        let (project, beside) = (Tree::new("."), Tree::new(&directory.to_string_lossy()));
+        let moved = context.env.get(OsStr::new("CLAUDE_CONFIG_DIR"));
+        let only = |base: Tree| Bases { sandbox: base.clone(), rules: vec![base] };
+        Ok(if is(&context.home.join(".claude")) {
+            only(Tree::new("~/.claude"))
+        } else if moved.is_some_and(|it| is(it.as_ref())) {
+            only(beside)
+        } else if directory.ends_with(".claude") || is(&context.workspace) {
+            only(project)
+        } else {
+            // A copy of the project's settings, or a file for `--settings`.
+            Bases { sandbox: project.clone(), rules: vec![project, beside] }
+        })
+    }
 }
 
 /// What an entry is about: it is that text, or a table that has it under `key`.
@@ -81,7 +106,10 @@ fn listed_paths(files: &Node, base: &Tree, draft: &mut Draft) -> Result<()> {
             for path in subjects(&item, "path")? {
                 let tree = base.resolve(path.text()?);
                 match key {
-                    "allow" => srt::allow_write(&path, &tree, draft),
+                    "allow" if list == List::Readonly || !item.get("access").is_set() => {
+                        srt::allow_write(&path, &tree, draft)
+                    }
+                    "allow" => draft.narrow(&path, "not granted"),
                     _ => srt::restrict(list, &path, &tree, draft),
                 }
                 if key == "ask" {
@@ -130,13 +158,19 @@ fn rule_path(text: &str, base: &Tree) -> Tree {
 }
 
 /// Other grants only spare the user a prompt.
-fn allow(item: &Node, base: &Tree, draft: &mut Draft) -> Result<()> {
+fn allow(item: &Node, bases: &[Tree], draft: &mut Draft) -> Result<()> {
     // Commands that were approved once are saved here whole, newlines and all.
     if item.value.as_str().is_some_and(|it| it.trim_start().starts_with("Bash")) {
         return Ok(());
     }
     match parse(item)? {
-        ("Edit", Some(path)) => srt::allow_write(item, &rule_path(path, base), draft),
+        ("Edit", Some(path)) => {
+            let tree = rule_path(path, &bases[0]);
+            match bases.iter().all(|base| rule_path(path, base) == tree) {
+                true => srt::allow_write(item, &tree, draft),
+                false => draft.narrow(item, "not granted, as it is unclear where the path starts"),
+            }
+        }
         ("WebFetch", Some(what)) if let Some(domain) = what.strip_prefix("domain:") => {
             srt::allow_domain(item, domain.trim(), draft)
         }

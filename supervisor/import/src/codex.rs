@@ -14,7 +14,7 @@ use crate::path::{Syntax, Tree};
 /// What `:minimal` stands for on Linux.
 const MINIMAL: &str = "/bin /sbin /usr /etc /lib /lib64 /nix/store /run/current-system/sw";
 /// Read-only at the top of each writable tree.
-const METADATA: [&str; 3] = [".git", ".agents", ".codex"];
+const METADATA: [&str; 4] = [".git", ".agents", ".codex", ".aws"];
 const NETWORK: &str = "enabled mode domains unix_sockets allow_local_binding proxy_url socks_url \
     enable_socks5 enable_socks5_udp allow_upstream_proxy dangerously_allow_non_loopback_proxy \
     dangerously_allow_all_unix_sockets";
@@ -49,7 +49,9 @@ pub fn convert(
     let mut profile = Profile::default();
     let modes = ["read-only", "workspace-write", "danger-full-access"];
     let name = match (wanted, root.get("sandbox_mode").choice(&modes)?) {
-        (None, Some(mode)) => profile.take_mode(mode, root, draft)?,
+        (None, Some(mode)) if !root.get("default_permissions").is_set() => {
+            profile.take_mode(mode, root, draft)?
+        }
         _ => {
             let name = wanted.map_or_else(|| default_name(root), Ok)?;
             profile.take(name, &root.get("permissions"), 0, draft)?;
@@ -225,7 +227,15 @@ impl<'a> Profile<'a> {
         let metadata = write.iter().flat_map(|tree| METADATA.map(|name| tree.join(name)));
         draft.add(List::Readonly, metadata.filter(|it| !write.contains(it)).map(|it| it.exactly()));
 
-        for step in nesting::order(&deny, &open, context) {
+        let repositories = write.iter().filter_map(|tree| linked_repository(tree, context));
+        draft.add(List::Readonly, repositories.map(|it| it.exactly()));
+
+        for step in nesting::order(&deny, &read, context) {
+            if let Step::Reopen(tree) = step {
+                draft.narrow(tree, "denied, as on Linux the original cannot read within a denial");
+            }
+        }
+        for step in nesting::order(&deny, &write, context) {
             match step {
                 Step::Reopen(tree) => draft.add(List::Deny, [format!("!{}", tree.exactly())]),
                 Step::Close(tree) if tree.is_literal() => draft.add(List::Deny, [tree.exactly()]),
@@ -266,6 +276,13 @@ impl<'a> Profile<'a> {
         }
         Ok(())
     }
+}
+
+/// Where a `.git` file at the top of `tree` points.
+fn linked_repository(tree: &Tree, context: &Context) -> Option<Tree> {
+    let pointer = tree.locate(context)?.join(".git");
+    pointer.metadata().ok().filter(|it| it.is_file() && it.len() < 4096)?;
+    Some(tree.resolve(std::fs::read_to_string(pointer).ok()?.strip_prefix("gitdir:")?.trim()))
 }
 
 fn access(entry: &Node) -> Result<Access> {

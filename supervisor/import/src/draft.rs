@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use crate::Imported;
 use crate::node::Node;
+use crate::path::Tree;
 
 /// A list of the policy. They are printed in this order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,12 +60,18 @@ pub struct Draft {
     settings: BTreeMap<(String, String), Value>,
     lost: Vec<String>,
     narrowed: Vec<String>,
+    /// What srt would mount writable.
+    pub writable: Vec<Tree>,
 }
 
 impl Draft {
     /// Once a list has been asked for it is printed, even if empty.
     pub fn list(&mut self, list: List) -> &mut Vec<String> {
         self.lists.entry(list).or_default()
+    }
+
+    pub fn has(&self, list: List) -> bool {
+        self.lists.get(&list).is_some_and(|it| !it.is_empty())
     }
 
     pub fn add(&mut self, list: List, entries: impl IntoIterator<Item = impl Into<String>>) {

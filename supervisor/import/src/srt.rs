@@ -1,8 +1,11 @@
 //! The settings of Anthropic's sandbox runtime, on which Claude Code's sandbox is built.
 
+use std::net::IpAddr;
+
 use agent_run_policy::Context;
-use agent_run_policy::net::Pattern;
+use agent_run_policy::net::{Pattern, is_public};
 use anyhow::Result;
+use nix::sys::socket::SockaddrStorage;
 
 use crate::draft::{Draft, List};
 use crate::host;
@@ -31,7 +34,8 @@ pub fn convert(root: &Node, context: &Context, draft: &mut Draft) -> Result<()> 
     draft.lose_others(root, &format!("network filesystem credentials {INERT}"))?;
     draft.lose_others(&root.get("network"), NETWORK)?;
     draft.lose_others(&root.get("filesystem"), FILESYSTEM)?;
-    sandbox(root, &Tree::new("."), context, draft)
+    sandbox(root, &Tree::new("."), context, draft)?;
+    conclude(root, &Tree::new("."), context, draft)
 }
 
 /// Relative paths start at `base`.
@@ -42,11 +46,34 @@ pub fn sandbox(root: &Node, base: &Tree, context: &Context, draft: &mut Draft) -
     credentials(root, base, draft)
 }
 
+/// What depends on all the grants, and so comes last.
+pub fn conclude(root: &Node, base: &Tree, context: &Context, draft: &mut Draft) -> Result<()> {
+    let files = root.get("filesystem");
+    let [closed, open] = ["denyRead", "allowRead"].map(|key| trees(&files.get(key), base));
+    for tree in nesting::covered_writes(&closed?, &open?, &draft.writable, context) {
+        draft.add(List::Readonly, [tree.exactly()]);
+        draft.narrow(tree, "read-only, as on Linux the original mounts an allowRead path so");
+    }
+    // It lets no name resolve to the host itself. We check only whether an address is public.
+    if draft.has(List::NetAllow) {
+        let own = nix::ifaddrs::getifaddrs()?.filter_map(|it| ip_of(&it.address?));
+        draft.add(List::NetDeny, own.filter(|ip| is_public(*ip)).map(|ip| format!("[{ip}]:*")));
+    }
+    Ok(())
+}
+
+fn ip_of(address: &SockaddrStorage) -> Option<IpAddr> {
+    let four = address.as_sockaddr_in().map(|it| it.ip().into());
+    four.or(address.as_sockaddr_in6().map(|it| it.ip().into()))
+}
+
+fn trees(list: &Node, base: &Tree) -> Result<Vec<Tree>> {
+    list.items()?.iter().map(|it| Ok(base.resolve(it.text()?))).collect()
+}
+
 fn reads(files: &Node, base: &Tree, context: &Context, draft: &mut Draft) -> Result<()> {
-    let trees = |key| -> Result<Vec<_>> {
-        files.get(key).items()?.iter().map(|it| Ok(base.resolve(it.text()?))).collect()
-    };
-    let (mut closed, open) = (trees("denyRead")?, trees("allowRead")?);
+    let mut closed = trees(&files.get("denyRead"), base)?;
+    let open = trees(&files.get("allowRead"), base)?;
     // To deny `/` would take the run's own /dev and /proc too.
     match closed.extract_if(.., |it| it.is_root()).count() {
         0 => draft.keep_usual_reads(),
@@ -80,14 +107,18 @@ fn writes(files: &Node, base: &Tree, draft: &mut Draft) -> Result<()> {
 
 pub fn allow_write(item: &Node, tree: &Tree, draft: &mut Draft) {
     match tree.is_literal() {
-        true => draft.add(List::Write, [tree.exactly()]),
+        true => {
+            draft.add(List::Write, [tree.exactly()]);
+            draft.writable.push(tree.clone());
+        }
         false => draft.narrow(item, "not granted, as on Linux the original skips such a glob"),
     }
 }
 
 pub fn restrict(list: List, what: impl std::fmt::Display, tree: &Tree, draft: &mut Draft) {
     match tree.at_least(Syntax::Classes) {
-        Some(entry) => draft.add(list, [entry]),
+        // Brackets are a class, and also the name of a directory such as `[id]`.
+        Some(entry) => draft.add(list, tree.at_least(Syntax::Stars).into_iter().chain([entry])),
         None => draft.lose(format!("{what} ({tree})"), "the glob cannot be converted"),
     }
 }

@@ -124,6 +124,8 @@ pub fn is_public(address: IpAddr) -> bool {
             v4.octets(),
             [0 | 10 | 127 | 224.., ..]
                 | [100, 64..=127, ..]
+                // Azure's guest services, which hand out a machine's credentials.
+                | [168, 63, 129, 16]
                 | [169, 254, ..]
                 | [172, 16..=31, ..]
                 | [192, 0, 0 | 2, _]
