@@ -251,7 +251,9 @@ fn fetch(secret: &Secret, policy: &Policy) -> Result<String> {
                     .env
                     .get(OsStr::new(name))
                     .and_then(|it| it.to_str())
-                    .with_context(|| format!("{name} is not set"))?
+                    .with_context(|| {
+                        format!("{name} is not set; set it, or give the secret `optional = true`")
+                    })?
                     .into();
             }
             Provider::File(path) => {

@@ -24,12 +24,12 @@ pub(crate) const BUILTIN: [(&str, &str); 16] = embedded!(
 );
 
 /// Each goes beneath [`inside::DIRECTORY`], in a run whose policy its first name is.
-const AGENTS_FILES: [(&str, &str); 4] = embedded!(
-    "claude/.claude-plugin/plugin.json", "claude/hooks/hooks.json", "gemini/settings.json",
-    "opencode/plugin.js";
+const AGENTS_FILES: [(&str, &str); 3] = embedded!(
+    "claude/.claude-plugin/plugin.json", "claude/hooks/hooks.json", "opencode/plugin.js";
     "given/", ""
 );
 const INSTRUCTIONS: &str = include_str!("../../../../policies/given/instructions.md");
+const GEMINI_SETTINGS: &str = include_str!("../../../../policies/given/gemini/settings.json");
 const CODEX_SETTINGS: &str = include_str!("../../../../policies/given/codex/config.toml");
 
 /// A file that a run finds, and the host does not have.
@@ -85,6 +85,11 @@ pub(crate) fn complete(
                 let settings =
                     CODEX_SETTINGS.replace("\"INSTRUCTIONS\"", &toml_string(INSTRUCTIONS));
                 found.give(context.home.join(".codex/config.toml"), settings)
+            }
+            // It ignores system settings that are not root's, and the hook's text when a tool fails.
+            "gemini" => {
+                found.give(context.home.join(".gemini/settings.json"), GEMINI_SETTINGS);
+                found.give(context.home.join(".gemini/AGENT-RUN.md"), INSTRUCTIONS)
             }
             "aider" => found.give(own.join("aider/instructions.md"), INSTRUCTIONS),
             _ => {}
