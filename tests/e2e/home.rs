@@ -3,6 +3,15 @@
 use crate::support::{Lab, SECRET, eventually};
 
 #[test]
+fn a_private_directory_in_the_workspace_must_exist_since_none_is_made_there() {
+    let lab = Lab::with_policy("files.private = ['out']");
+    lab.cli(&["--", "true"]).exits(125).says(&["out is not a directory", "make it first"]);
+    lab.host("mkdir out");
+    lab.works("touch out/a");
+    lab.host("test ! -e out/a");
+}
+
+#[test]
 fn home_and_tmp_are_private_scratch() {
     let lab = Lab::new();
     lab.write("../notes", SECRET);

@@ -140,7 +140,7 @@ impl Policy {
             planner.add_default_text(&home.path.join(".config/git/ignore"), ignores);
         }
         layers.given.iter().for_each(|file| planner.add_given(file));
-        let view = walls(planner.finish(&home))?;
+        let view = walls(planner.finish(&home)?)?;
 
         let expectations = documents
             .iter()

@@ -13,7 +13,7 @@ use crate::builtin::Given;
 use crate::files::grant::{Located, PathRule};
 use crate::glob::{self, Part, PathGlob, Token};
 use crate::resolve::{Kind, Resolved, Resolver};
-use crate::{Context, Key, Rule, inside};
+use crate::{Context, Error, Key, Rule, inside};
 
 const DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
@@ -225,7 +225,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    pub fn finish(mut self, home: &'a Resolved) -> View {
+    pub fn finish(mut self, home: &'a Resolved) -> Result<View, Error> {
         self.links.push(home);
         // Names are the gateway's to resolve, whatever the host's files say.
         let hosts = format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n");
@@ -258,6 +258,14 @@ impl<'a> Planner<'a> {
                 && self.resolver.resolve(&path).kind != Kind::Directory
             {
                 self.view.nodes.remove(&path);
+                let own = self.reasons.get(&path).filter(|rule| !rule.origin.is_builtin());
+                if let Some(rule) = own.filter(|_| self.view.writes_host(&path)) {
+                    let error = Error::new(format!(
+                        "{} is not a directory, so what is written there would reach the host",
+                        path.display()
+                    ));
+                    return Err(error.help("make it first; it can stay empty").at(&rule.origin));
+                }
             }
         }
         for link in self.links.iter().flat_map(|found| &found.links) {
@@ -276,7 +284,7 @@ impl<'a> Planner<'a> {
             self.view.nodes.entry(self.view.cwd.clone()).or_insert(Node::Directory);
         }
         self.view.scratch = self.scratch_list();
-        self.view
+        Ok(self.view)
     }
 
     /// Marks what is the run's own, and unmarks what is the host's within that.
