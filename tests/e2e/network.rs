@@ -93,6 +93,31 @@ os._exit(0)
 }
 
 #[test]
+fn long_downloads_arrive_whole_side_by_side_and_are_counted() {
+    const HALF: usize = 3 << 20;
+    let mut content = vec![0; 2 * HALF];
+    fastrand::Rng::with_seed(1).fill(&mut content);
+    let lab = Lab::new();
+    lab.write("expected", &content);
+    let server = Server::raw(move |mut stream| {
+        stream.write_all(&content[..HALF])?;
+        std::thread::sleep(std::time::Duration::from_millis(150));
+        stream.write_all(&content[HALF..])
+    });
+    lab.policy(&format!("net.allow = ['localhost:{}']", server.port));
+    let fetch =
+        format!("cat </dev/tcp/127.0.0.1/{} | busybox cmp - expected && echo whole", server.port);
+    let shown =
+        lab.cli(&["--", "bash", "-c", &format!("for _ in {{1..8}}; do {fetch} & done; wait")]);
+    assert_eq!(shown.ok(), "whole\n".repeat(8));
+    let closed = lab.cli(&["log", "--json", "--action", "close"]).json();
+    assert!(
+        !closed.is_empty() && closed.iter().all(|it| it["detail"]["received"] == 2 * HALF),
+        "{closed:?}"
+    );
+}
+
+#[test]
 fn a_denied_name_is_never_looked_up_and_an_allowed_one_must_resolve_to_a_granted_address() {
     isolated(|| {
         let (resolver, server) =

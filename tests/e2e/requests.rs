@@ -253,6 +253,22 @@ fn a_rule_can_be_limited_to_a_program() {
 }
 
 #[test]
+fn past_128_idle_http_2_connections_a_client_gets_http_1_if_it_offers_that() {
+    let (lab, site) = site("net.allow = ['GET api.test:PORT/**']");
+    let script = format!(
+        "import socket, ssl
+context = ssl.create_default_context()
+def connect(*offer):
+    context.set_alpn_protocols(offer)
+    return context.wrap_socket(socket.create_connection(('api.test', {})), server_hostname='api.test')
+held = [connect('h2', 'http/1.1') for _ in range(129)] + [connect('h2')]
+print(*[it.selected_alpn_protocol() for it in held[-3:]])",
+        site.port
+    );
+    assert_eq!(lab.cli(&["--", "python3", "-c", &script]).ok(), "h2 http/1.1 h2\n");
+}
+
+#[test]
 fn slow_and_bad_peers_stall_nobody_else() {
     let (lab, _site) = site("net.allow = ['GET api.test:PORT/**']");
     lab.write("../site/large", vec![0; 20 << 20]);

@@ -21,6 +21,7 @@ use crate::passage::Passage;
 use crate::relay::carry;
 use crate::shared::Shared;
 use crate::sniff::{FirstLine, Speech, sniff};
+use crate::tls::narrow_offer;
 use crate::{Gateway, Witness};
 
 /// How long a request gets to leave once the run has ended.
@@ -302,8 +303,10 @@ impl Connection {
         let is_silent_tls =
             matches!(&speech, Speech::Tls { protocols, .. } if protocols.is_empty());
         let forward = async {
+            let mut permit = None;
             let (agent, upstream) = match speech {
-                Speech::Tls { protocols, .. } => {
+                Speech::Tls { mut protocols, .. } => {
+                    permit = narrow_offer(&mut protocols);
                     Box::pin(self.open_tls(agent, upstream, protocols)).await?
                 }
                 other => {
@@ -314,6 +317,7 @@ impl Connection {
                     )
                 }
             };
+            let _permit = permit.filter(|_| upstream.multiplexed);
             match self.opening == Opening::IfHttp && is_silent_tls {
                 true => Box::pin(self.clone().forward_if_http(agent, upstream)).await,
                 false => self.clone().forward(agent, upstream).await,

@@ -25,6 +25,7 @@ mod secrets;
 mod shared;
 mod sieve;
 mod sniff;
+mod splice;
 mod sse;
 mod stand_in;
 mod tls;

@@ -66,15 +66,15 @@ impl Passage {
         self.sent.fetch_add(bytes.len() as u64, Relaxed);
     }
 
-    pub fn count_received(&self, bytes: &[u8]) {
-        self.received.fetch_add(bytes.len() as u64, Relaxed);
+    pub fn count_received(&self, bytes: usize) {
+        self.received.fetch_add(bytes as u64, Relaxed);
     }
 
     /// The server's side, with all that crosses it counted.
     pub fn counted(self: &Arc<Self>, upstream: TcpStream) -> Box<dyn Stream> {
         let (outward, inward) = (self.clone(), self.clone());
         let upstream = InspectWriter::new(upstream, move |bytes| outward.count_sent(bytes));
-        Box::new(InspectReader::new(upstream, move |bytes| inward.count_received(bytes)))
+        Box::new(InspectReader::new(upstream, move |bytes| inward.count_received(bytes.len())))
     }
 
     /// From now on each request on it is judged and recorded.

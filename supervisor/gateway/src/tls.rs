@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
@@ -19,6 +20,18 @@ const PIECE: usize = 16 << 10;
 const HTTP_1: &[u8] = b"http/1.1";
 const HTTP_2: &[u8] = b"h2";
 
+/// An idle HTTP/2 connection takes twice the memory. Clients with more than this many make no use of
+/// its streams, and get HTTP/1.1 if they offer it.
+static MULTIPLEXED: Semaphore = Semaphore::const_new(128);
+
+/// Leaves in `offered` what the server is to choose from. The permit is for as long as that is HTTP/2.
+pub(crate) fn narrow_offer(offered: &mut Vec<Vec<u8>>) -> Option<SemaphorePermit<'static>> {
+    let permit = MULTIPLEXED.try_acquire().ok();
+    let may_multiplex = permit.is_some() || !offered.iter().any(|it| it == HTTP_1);
+    offered.retain(|it| it == HTTP_1 || (it == HTTP_2 && may_multiplex));
+    permit
+}
+
 impl Connection {
     /// The server chooses among the protocols that the agent `offered`, and both sessions speak that.
     /// If the server cannot be trusted, the agent's session is still made, to tell it why.
@@ -31,7 +44,6 @@ impl Connection {
         let authority = self.gateway.run.authority.as_ref().ok_or(io::ErrorKind::Unsupported)?;
         let host = &self.destination.host;
         let name = if host.is_localhost_address() { "localhost".into() } else { host.to_string() };
-        offered.retain(|it| it == HTTP_1 || it == HTTP_2);
         let mut config = authority.client.clone();
         config.alpn_protocols.clone_from(&offered);
         let connecting = TlsConnector::from(Arc::new(config))

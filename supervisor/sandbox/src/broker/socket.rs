@@ -54,6 +54,8 @@ fn listen_at(ip: IpAddr) -> Result<(OwnedFd, u16)> {
     if ip.is_ipv6() {
         sockopt::set_ipv6_freebind(&listener, true)?;
     }
+    // The host's choice may pace what it sends, which on loopback is only a cost.
+    _ = sockopt::set_tcp_congestion(&listener, "reno");
     net::bind(&listener, &SocketAddr::new(ip, 0))?;
     net::listen(&listener, 1)?;
     let patience = std::time::Duration::from_secs(1);
@@ -135,7 +137,7 @@ impl Caller<'_> {
             Some(&Timespec { tv_sec: 0, tv_nsec: 500_000 }),
         ) != Ok(1)
         {
-            (self.relieve)();
+            (self.worker.relieve)();
         }
         match gateway.receive().map_err(from_io)? {
             Some((0, _)) => {}
