@@ -3,9 +3,6 @@
 #![forbid(unsafe_code)]
 
 mod bench;
-mod bench_network;
-mod bench_record;
-mod bench_tools;
 mod bundle;
 mod dist;
 mod ebpf;
@@ -34,7 +31,7 @@ enum Task {
     Vm(vm::Options),
     /// Build the .deb and the tarball, in target/dist
     Dist,
-    /// Time agent-run beside a bare process and bubblewrap
+    /// Time agent-run beside a bare process and other sandboxes
     Bench(bench::Options),
 }
 

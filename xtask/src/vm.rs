@@ -27,6 +27,9 @@ pub struct Options {
     /// Run this shell command in place of the suite; the bundle is on its PATH
     #[arg(long)]
     shell: Option<String>,
+    /// Have the guest's clock count instructions, a nanosecond each
+    #[arg(long)]
+    count_instructions: bool,
     /// Passed to the test harness, in place of the guest's own choice of tests
     arguments: Vec<String>,
 }
@@ -43,6 +46,21 @@ struct Guest<'a> {
     series: &'a str,
     decider: &'a str,
     is_first_kernel: bool,
+}
+
+/// Runs `script` as root on Linux 6.12: by the clock, then by instructions.
+pub fn bench(script: &str) -> Result<()> {
+    for count_instructions in [false, true] {
+        println!("{}", if count_instructions { "Instructions, in thousands:" } else { "Time:" });
+        test(&Options {
+            kernel: vec!["6.12".into()],
+            decider: vec!["ebpf".into()],
+            shell: Some(format!("cat >/tmp/bench <<'SCRIPT'\n{script}SCRIPT\nbash /tmp/bench")),
+            count_instructions,
+            arguments: Vec::new(),
+        })?;
+    }
+    Ok(())
 }
 
 pub fn test(options: &Options) -> Result<()> {
@@ -120,6 +138,9 @@ impl Guest<'_> {
         let mut qemu = command(&format!(
             "timeout --foreground {MINUTES}m qemu-system-x86_64 -accel tcg -cpu max -m 3G -nic none -nographic -no-reboot"
         ));
+        qemu.args(
+            options.count_instructions.then_some(["-icount", "shift=0,sleep=off"]).iter().flatten(),
+        );
         let start = if self.decider == "daemon" {
             systemd::build(Path::new(DIRECTORY), overlay, &disk)?;
             "root=/dev/nvme0n1 rw rootwait systemd.unit=job.service systemd.mask=getty.target systemd.show_status=0".into()

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::bench::{Bench, interleave};
+use super::{Bench, interleave};
 
 /// Makes one call after another, each with other arguments, and writes down their median and mean.
 const CLIENT: &str = r#"
@@ -39,18 +39,17 @@ deny = [{ tool = "refund", when_any = { amount = { gt = 500 }, note = { matches 
 "#;
 
 pub fn run(bench: &Bench, rounds: usize) -> Result<()> {
-    let path = |name: &str| bench.home.join(name).display().to_string();
-    std::fs::write(path("tools.toml"), POLICY)?;
-    let (binary, policy) = (path("agent-run"), path("tools.toml"));
+    let (binary, policy) = (bench.path("agent-run"), bench.write("tools.toml", POLICY)?);
     let prefixes = [&[][..], &[&binary, "mcp", "-p", &policy, "--"]];
     println!("{:12}{:>12}{:>16}{:>12}", "us a call", "direct", "agent-run mcp", "added");
     for (field, name) in ["median", "mean"].into_iter().enumerate() {
-        let [direct, judged] = interleave(rounds, |at| {
+        let times = interleave(prefixes.len(), rounds, |at| {
             let words = [&["python3", "-c", CLIENT], prefixes[at], &["python3", "-c", SERVER]];
             bench.time(&[], &words.concat())?;
-            let timed = std::fs::read_to_string(path("project/timed"))?;
+            let timed = std::fs::read_to_string(bench.workspace.join("timed"))?;
             Ok(timed.split_whitespace().nth(field).unwrap_or_default().parse::<f64>()? * 1e6)
         })?;
+        let (direct, judged) = (times[0], times[1]);
         println!("{name:12}{direct:>12.1}{judged:>16.1}{:>12.1}", judged - direct);
     }
     println!(

@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 
 use anyhow::Result;
 
-use crate::bench::{Bench, interleave};
+use super::{Bench, contenders, interleave};
 
 const REQUESTS: u32 = 2000;
 const GIB: usize = 1 << 30;
@@ -18,15 +18,15 @@ resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NO
 def frame(kind, flags, stream, payload=b''):
     return len(payload).to_bytes(3, 'big') + bytes([kind, flags, 0, 0, 0, stream]) + payload
 settings = frame(4, 0, 0)
-request, answer = b'GET /held HTTP/1.1\r\nHost: held.test\r\n\r\n', b'HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\ndone'
-if state == 'h2':
-    request = b'PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n' + settings + frame(1, 5, 1, b'\x82\x87\x04\x05/held\x01\x09held.test')
-    answer = settings + frame(4, 1, 0) + frame(1, 4, 1, b'\x88') + frame(0, 1, 1, b'done')
-else:
-    answer %= 5 if state == 'streaming' else 4
+exchanges = {
+    'http/1.1': (b'GET /held HTTP/1.1\r\nHost: held.test\r\n\r\n',
+                 b'HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\ndone' % (5 if state == 'streaming' else 4)),
+    'h2': (b'PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n' + settings + frame(1, 5, 1, b'\x82\x87\x04\x05/held\x01\x09held.test'),
+           settings + frame(4, 1, 0) + frame(1, 4, 1, b'\x88') + frame(0, 1, 1, b'done')),
+}
 context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER) if side == 'server' else ssl._create_unverified_context()
 context.set_ecdh_curve('prime256v1')
-context.set_alpn_protocols(['h2' if state == 'h2' else 'http/1.1'])
+context.set_alpn_protocols({'h2': ['h2'], 'either': ['h2', 'http/1.1']}.get(state, ['http/1.1']))
 def secure(plain, **how):
     plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     plain.settimeout(30)
@@ -39,7 +39,7 @@ def expect(stream, *marks):
 if side == 'client':
     held = [secure(socket.create_connection(('held.test', place)), server_hostname='held.test') for _ in range(COUNT)]
     for stream in held:
-        stream.sendall(request)
+        stream.sendall(exchanges[stream.selected_alpn_protocol()][0])
         expect(stream, b'done')
     print(flush=True)
     sys.exit(sys.stdin.read() or None)
@@ -55,8 +55,8 @@ run = subprocess.Popen([place, '-p', '../held.toml', '--', 'python3', 'hold.py',
                        stdin=subprocess.PIPE, stdout=subprocess.PIPE, env={**os.environ, 'SSL_CERT_FILE': os.path.abspath('held.pem')})
 held = [secure(listener.accept()[0], server_side=True) for _ in range(COUNT)]
 for stream in held:
-    expect(stream, request, frame(1, 5, 1)[3:])
-    stream.sendall(answer)
+    expect(stream, exchanges['http/1.1'][0], frame(1, 5, 1)[3:])
+    stream.sendall(exchanges[stream.selected_alpn_protocol()][1])
 assert run.stdout.readline()
 with open(f'/proc/{run.pid}/status') as status, open('peak', 'w') as peak:
     peak.write(status.read().split('VmHWM:')[1].split()[0])
@@ -69,19 +69,16 @@ pub fn run(bench: &Bench, rounds: usize) -> Result<()> {
     // curl makes one connection at a time.
     std::thread::spawn(move || listener.incoming().flatten().for_each(|stream| _ = serve(&stream)));
 
-    let path = |name: &str| bench.home.join(name).display().to_string();
     let policy = format!(
-        "version = 1\n[net]\nallow = ['localhost:{port}', 'plain.test:{port}', 'GET ruled.test:{port}/**']\n\
+        "[net]\nallow = ['localhost:{port}', 'plain.test:{port}', 'GET ruled.test:{port}/**']\n\
          hosts = {{ 'plain.test' = '127.0.0.1', 'ruled.test' = '127.0.0.1' }}"
     );
-    std::fs::write(path("policy.toml"), policy)?;
     let settings = r#"{ "network": { "allowedDomains": ["127.0.0.1"], "deniedDomains": [] },
         "filesystem": { "denyRead": [], "allowWrite": ["."], "denyWrite": [] } }"#;
-    std::fs::write(path("srt.json"), settings)?;
-    let ours = vec![path("agent-run"), "-p".into(), path("policy.toml"), "--".into()];
-    let srt = std::env::var("SRT")
-        .ok()
-        .map(|srt| vec![srt, "--settings".into(), path("srt.json"), "--".into()]);
+    let settings = bench.write("srt.json", settings)?;
+    let ours = bench.confined("policy.toml", &policy)?;
+    let srt =
+        contenders::on_path("srt").map(|srt| vec![srt, "--settings".into(), settings, "--".into()]);
     let contenders = [
         ("direct", Some(Vec::new()), "127.0.0.1"),
         ("agent-run, relayed", Some(ours.clone()), "127.0.0.1"),
@@ -90,7 +87,7 @@ pub fn run(bench: &Bench, rounds: usize) -> Result<()> {
         ("srt", srt, "127.0.0.1"),
     ];
     let medians = |path: &str| {
-        interleave::<5>(rounds, |at| {
+        interleave(contenders.len(), rounds, |at| {
             let (_, Some(prefix), host) = &contenders[at] else { return Ok(f64::NAN) };
             // srt exempts loopback from its own proxy, and would then reach nothing.
             bench.time(
@@ -110,7 +107,7 @@ pub fn run(bench: &Bench, rounds: usize) -> Result<()> {
         "", "GiB a second", "requests a second", "ms for a new connection"
     );
     for (at, (name, ..)) in contenders.iter().enumerate().filter(|(_, it)| it.1.is_some()) {
-        let [large, kept, fresh] = [large, kept, fresh].map(|seconds| seconds[at] - start[at]);
+        let [large, kept, fresh] = [&large, &kept, &fresh].map(|seconds| seconds[at] - start[at]);
         let requests = f64::from(REQUESTS);
         println!(
             "{name:26}{:>14.2}{:>22.0}{:>26.3}",
@@ -119,24 +116,25 @@ pub fn run(bench: &Bench, rounds: usize) -> Result<()> {
             fresh * 1e3 / requests
         );
     }
-    println!("Medians, with start-up subtracted. To include srt, set SRT to its path.");
+    println!("Medians, with start-up subtracted. srt takes part if it is on PATH.");
     memory(bench)
 }
 
 fn memory(bench: &Bench) -> Result<()> {
-    let workspace = bench.home.join("project");
+    let workspace = &bench.workspace;
     std::fs::write(workspace.join("hold.py"), HOLD)?;
     let certify = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes \
         -keyout held.key -out held.pem -subj /CN=held.test -addext subjectAltName=DNS:held.test \
         -addext basicConstraints=CA:FALSE";
     bench.time(&[], &Vec::from_iter(certify.split(' ')))?;
     println!("\nThe supervisor's peak resident memory, with 2,000 TLS connections open:");
-    let supervisor = bench.home.join("agent-run").display().to_string();
+    let supervisor = bench.path("agent-run");
     for (name, state) in [
         ("relayed", "relayed"),
         ("opened, HTTP/1.1, after a request", "idle"),
+        ("opened, either, after a request", "either"),
+        ("opened, only HTTP/2, after a request", "h2"),
         ("opened, HTTP/1.1, within an answer", "streaming"),
-        ("opened, HTTP/2, after a request", "h2"),
     ] {
         bench.time(&[], &["python3", "hold.py", "server", state, &supervisor])?;
         let kibibytes: f64 = std::fs::read_to_string(workspace.join("peak"))?.parse()?;
