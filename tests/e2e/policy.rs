@@ -235,3 +235,17 @@ fn the_lines_suggested_for_a_program_work() {
     lab.write("fix.toml", format!("version = 1\n{}", fix.as_str().unwrap()));
     lab.cli(&["-p", "fix.toml", "--", "./tool"]).ok();
 }
+
+#[test]
+fn damaged_tables_in_the_cache_are_compiled_afresh() {
+    let lab = Lab::new();
+    lab.write(".env", "");
+    lab.works("true");
+    // Their lengths stay, and most of each is zeros, as after a power cut.
+    lab.host(
+        "for file in ~/.local/state/agent-run/compiled/*; do
+            size=$(stat -c %s $file); busybox truncate -s $((size / 20)) $file; busybox truncate -s $size $file
+        done",
+    );
+    lab.works("no cat .env; echo >allowed");
+}

@@ -108,6 +108,7 @@ impl From<Decider> for Choice {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Run a command under the policy
     Run {

@@ -23,16 +23,20 @@ pub enum Token {
 /// A set of characters, in which those beyond ASCII are all in or all out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Class {
-    ascii: u128,
+    /// A bit for each. As a `u128`, its alignment would triple the size of every token.
+    ascii: [u8; 16],
     beyond: bool,
 }
 
 impl Class {
-    const ANY: Class = Class { ascii: u128::MAX, beyond: true };
+    const ANY: Class = Class { ascii: [u8::MAX; 16], beyond: true };
 
     /// Whether `byte` begins a character of the set.
     pub(crate) fn starts_with(self, byte: u8) -> bool {
-        if byte.is_ascii() { self.ascii >> byte & 1 == 1 } else { self.beyond && !continues(byte) }
+        match self.ascii.get(usize::from(byte / 8)) {
+            Some(bits) => bits >> (byte % 8) & 1 == 1,
+            None => self.beyond && !continues(byte),
+        }
     }
 }
 
@@ -346,7 +350,7 @@ fn class(text: &mut &str) -> Result<Class, Error> {
         ascii = (*low..=*high).fold(ascii, |set, byte| set | 1_u128 << byte);
         members = rest;
     }
-    Ok(Class { ascii: if negated { !ascii } else { ascii }, beyond: negated })
+    Ok(Class { ascii: u128::to_le_bytes(if negated { !ascii } else { ascii }), beyond: negated })
 }
 
 /// Reads what follows a `$`: `NAME`, `{NAME}` or `{NAME:-fallback}`.

@@ -42,16 +42,15 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         return Err("usage: fill DIRECTORY EVENTS".into());
     };
     Record::prepare(directory.as_ref())?;
-    let (record, redactor, policy) =
-        (Record::open(directory.as_ref())?, Redactor::new()?, PolicyText::default());
+    let (record, policy) = (Record::open(directory.as_ref())?, PolicyText::default());
     let (runs, started, mut slowest) =
         (events.parse::<usize>()?.div_ceil(PER_RUN), Instant::now(), Duration::ZERO);
     let (sender, events) = std::sync::mpsc::sync_channel(2 * BATCH);
     std::thread::spawn(move || {
         (0..).map(event).try_for_each(|event| {
             let target = match event.action {
-                Action::Exec => text(&redactor.line(event.target.as_bytes())),
-                _ => text(&redactor.name(event.target.as_bytes())),
+                Action::Exec => text(&redact::line(event.target.as_bytes())),
+                _ => text(&redact::name(event.target.as_bytes())),
             };
             sender.send(Event { target, ..event }).ok()
         })

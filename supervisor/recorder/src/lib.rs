@@ -19,7 +19,7 @@ mod model;
 mod prune;
 mod query;
 mod read;
-mod redact;
+pub mod redact;
 mod schema;
 mod verify;
 mod write;
@@ -44,7 +44,6 @@ pub use model::{
 };
 pub use prune::{Pruned, Retention};
 pub use query::Filter;
-pub use redact::Redactor;
 pub use write::Chain;
 
 use key::Key;

@@ -1,11 +1,13 @@
 //! Taking credentials out of command lines, URLs and policies, by what they look like or stand after.
 
 use std::borrow::Cow;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use agent_run_policy::content::KNOWN_KEYS;
-use regex::bytes::{Captures, Regex, RegexBuilder};
+use regex::bytes::{Captures, NoExpand, Regex, RegexBuilder, Replacer};
 
-pub const MARK: &str = "[redacted]";
+pub(crate) const MARK: &str = "[redacted]";
 
 /// The end of a name that is given a credential: `GITHUB_TOKEN`, `--api-key`, `X-Amz-Signature`.
 const NAME: &str = "(?i:token|secret|pass(?:word|wd|phrase)|[_-](?:pass|pwd|pat)|credentials?|signature\
@@ -43,39 +45,97 @@ const BY_SHAPE: [&str; 4] = [
     r"/bot\d{6,}:[\w-]{20,}|/api/webhooks/\d+/[\w-]{20,}",
 ];
 
-pub struct Redactor {
-    shapes: Regex,
-    contexts: Regex,
+fn by_shape() -> Vec<String> {
+    // Those patterns stop as soon as they are sure, and the rest of the key has to go too.
+    let keys = KNOWN_KEYS.iter().map(|(_, pattern)| format!(r"(?:{pattern})[\w-]*"));
+    BY_SHAPE.map(String::from).into_iter().chain(keys).collect()
 }
 
-impl Redactor {
-    pub fn new() -> Result<Redactor, regex::Error> {
-        let build =
-            |patterns: Vec<String>| RegexBuilder::new(&patterns.join("|")).unicode(false).build();
-        // Those patterns stop as soon as they are sure, and the rest of the key has to go too.
-        let keys = KNOWN_KEYS.iter().map(|(_, pattern)| format!(r"(?:{pattern})[\w-]*"));
-        Ok(Redactor {
-            shapes: build(BY_SHAPE.map(String::from).into_iter().chain(keys).collect())?,
-            contexts: build(in_context().into())?,
-        })
+/// Patterns that are compiled only once a text might match. That takes longer than building the walls.
+struct Search {
+    patterns: fn() -> Vec<String>,
+    /// Whatever holds a credential holds one of these, in some letter case.
+    clues: &'static str,
+    looks: AtomicUsize,
+    compiled: OnceLock<Regex>,
+}
+
+/// Once compiled, the patterns are quicker than their clues.
+const MAX_LOOKS: usize = 2000;
+
+static SHAPES: Search = Search {
+    patterns: by_shape,
+    clues: "-----begin .eyj /services/t /bot /api/webhooks/ akia asia ghp_ gho_ ghu_ ghs_ ghr_ \
+        github_pat_ glpat- sk- aiza xox k_live_ npm_ pypi-age",
+    looks: AtomicUsize::new(0),
+    compiled: OnceLock::new(),
+};
+
+static CONTEXTS: Search = Search {
+    patterns: || in_context().into(),
+    clues: "token secret pass pwd -pat _pat credential sig auth key code= cookie bearer @ curl \
+        mysql mariadb login",
+    looks: AtomicUsize::new(0),
+    compiled: OnceLock::new(),
+};
+
+impl Search {
+    fn has_clue(&self, text: &[u8]) -> bool {
+        let text = String::from_utf8_lossy(text).to_ascii_lowercase();
+        self.clues.split(' ').any(|clue| text.contains(clue))
     }
 
-    /// For a path or a host, where only what looks like a key is one.
-    pub fn name<'a>(&self, text: &'a [u8]) -> Cow<'a, [u8]> {
-        self.shapes.replace_all(text, regex::bytes::NoExpand(MARK.as_bytes()))
+    fn replace<'a>(&self, text: &'a [u8], with: impl Replacer) -> Cow<'a, [u8]> {
+        let is_early = || self.looks.fetch_add(1, Relaxed) < MAX_LOOKS;
+        if self.compiled.get().is_none() && is_early() && !self.has_clue(text) {
+            return text.into();
+        }
+        let compile = || RegexBuilder::new(&(self.patterns)().join("|")).unicode(false).build();
+        let regex = self.compiled.get_or_init(|| compile().expect("the patterns are constant"));
+        regex.replace_all(text, with)
     }
+}
 
-    /// For a command line or other free text.
-    pub fn line(&self, text: &[u8]) -> Vec<u8> {
-        let hide = |found: &Captures| {
-            let (whole, mut groups) = (found.get_match(), found.iter().skip(1).flatten());
-            let Some(value) = groups.next().filter(|it| !it.as_bytes().ends_with(b"-placeholder"))
-            else {
-                return whole.as_bytes().to_vec();
-            };
-            let (from, to) = (value.start() - whole.start(), value.end() - whole.start());
-            [&whole.as_bytes()[..from], MARK.as_bytes(), &whole.as_bytes()[to..]].concat()
+/// For a path or a host, where only what looks like a key is one.
+pub fn name(text: &[u8]) -> Cow<'_, [u8]> {
+    SHAPES.replace(text, NoExpand(MARK.as_bytes()))
+}
+
+/// For a command line or other free text.
+pub fn line(text: &[u8]) -> Vec<u8> {
+    let hide = |found: &Captures| {
+        let (whole, mut groups) = (found.get_match(), found.iter().skip(1).flatten());
+        let Some(value) = groups.next().filter(|it| !it.as_bytes().ends_with(b"-placeholder"))
+        else {
+            return whole.as_bytes().to_vec();
         };
-        self.contexts.replace_all(&self.name(text), hide).into_owned()
+        let (from, to) = (value.start() - whole.start(), value.end() - whole.start());
+        [&whole.as_bytes()[..from], MARK.as_bytes(), &whole.as_bytes()[to..]].concat()
+    };
+    CONTEXTS.replace(&name(text), hide).into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::strategy::{Strategy, ValueTree};
+    use proptest::test_runner::TestRunner;
+
+    use super::*;
+
+    #[test]
+    fn whatever_a_pattern_matches_has_a_clue() {
+        let mut runner = TestRunner::deterministic();
+        // The first in context has no group, and hides nothing.
+        for (search, passed_over) in [(&SHAPES, 0), (&CONTEXTS, 1)] {
+            for pattern in &(search.patterns)()[passed_over..] {
+                let wider = format!("(?-u){}", pattern.replace(r"\b", ""));
+                let matches = proptest::string::bytes_regex(&wider).unwrap();
+                for _ in 0..1000 {
+                    let text = matches.new_tree(&mut runner).unwrap().current();
+                    assert!(search.has_clue(&text), "{}", text.escape_ascii());
+                }
+            }
+            assert!(!search.has_clue(b"/usr/bin/cc -c src/main.c"));
+        }
     }
 }

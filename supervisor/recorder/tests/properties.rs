@@ -182,7 +182,6 @@ proptest! {
 
 #[test]
 fn credentials_go_and_the_rest_stays() {
-    let redactor = Redactor::new().unwrap();
     let jwt = "eyJhbGciOiJub25lIn0.eyJzdWIiOiJkdW1teSJ9.c2ln";
     let pem = format!(
         "-----BEGIN RSA PRIVATE KEY-----\n{0}\n{0}\nAB==\n-----END RSA PRIVATE KEY-----",
@@ -223,7 +222,7 @@ fn credentials_go_and_the_rest_stays() {
         )
         .chain(shaped.map(|key| ("echo @ done", key)));
     for (line, value) in cases {
-        let redacted = redactor.line(line.replacen('@', &value, 1).as_bytes());
+        let redacted = redact::line(line.replacen('@', &value, 1).as_bytes());
         assert_eq!(String::from_utf8(redacted).unwrap(), line.replacen('@', "[redacted]", 1));
     }
     for plain in [
@@ -236,6 +235,6 @@ fn credentials_go_and_the_rest_stays() {
         "PWD=/home/me tokens=3",
         "grep -r password src",
     ] {
-        assert_eq!(String::from_utf8(redactor.line(plain.as_bytes())).unwrap(), plain);
+        assert_eq!(String::from_utf8(redact::line(plain.as_bytes())).unwrap(), plain);
     }
 }

@@ -149,7 +149,7 @@ impl Observer {
             action,
             change,
             // The agent could pass off any part of a command as a password, to have it left out.
-            target: text(&self.redact_lightly(action, target)),
+            target: text(&agent_run_recorder::redact::name(&self.without_secrets(action, target))),
             rule: event.rule.clone(),
             reason: event.reason.clone(),
             always: event.fix.clone(),

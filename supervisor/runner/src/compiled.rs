@@ -1,12 +1,11 @@
 //! Storing compiled path rules for the next launch.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::{fs, io};
 
 use agent_run_policy::Unstored;
 
 /// Past this many entries the cache starts afresh.
-const MAX_ENTRIES: usize = 64;
+const MAX_ENTRIES: usize = 256;
 
 pub fn store(Unstored { path, content }: &Unstored) -> io::Result<()> {
     let directory = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
@@ -14,10 +13,7 @@ pub fn store(Unstored { path, content }: &Unstored) -> io::Result<()> {
         fs::remove_dir_all(directory)?;
     }
     fs::create_dir_all(directory)?;
-    // Whole or not at all, even after a power cut: damaged tables could allow anything.
     let unfinished = path.with_extension(std::process::id().to_string());
-    let mut file = File::create(&unfinished)?;
-    file.write_all(content)?;
-    file.sync_data()?;
+    fs::write(&unfinished, content)?;
     fs::rename(unfinished, path)
 }

@@ -1,7 +1,7 @@
 //! Orders from `ps`, `pause`, `resume`, `kill`, `reload`, `approve` and `reject`.
 
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, RwLockReadGuard};
 use std::time::Duration;
 
 use agent_run_daemon::protocol::{Condition, Message, Obeyed, Order, Request};
@@ -45,8 +45,10 @@ impl Observer {
         let mut wire = Wire::new(visitor)?;
         let (_, uid) = wire.peer()?;
         while let Some((request, _)) = wire.request(&Mutex::default())? {
-            let is_kill = matches!(request, Ok(Request::Control { order: Order::Kill, .. }));
-            let _parting = is_kill.then(|| lock(&self.parting));
+            let _parting = match &request {
+                Ok(Request::Control { order, .. }) => self.delay_exit(order),
+                _ => None,
+            };
             let obey = || {
                 ensure!(uid == 0 || uid == Uid::current().as_raw(), "the run is another user's");
                 match request.map_err(|why| anyhow!(why))? {
@@ -61,6 +63,11 @@ impl Observer {
             self.end_if_killed();
         }
         Ok(())
+    }
+
+    /// To be held until `order` has been answered, if the run may end by it.
+    pub fn delay_exit(&self, order: &Order) -> Option<RwLockReadGuard<'_, ()>> {
+        matches!(order, Order::Kill | Order::Answer { .. }).then(|| self.parting.read().ok())?
     }
 
     /// Once a kill has been answered. The answer would otherwise race our own exit.
@@ -133,7 +140,7 @@ impl Observer {
 
         lock(&self.rules).policies[generation as usize & 1] = policy.clone();
         self.backing.reload(&policy, generation)?;
-        let text = redact_policy(layers.texts(), &gateway.secrets, &self.redactor);
+        let text = redact_policy(layers.texts(), &gateway.secrets);
         let switched = self.remote.reload(encoded, self.backing.cage.is_frozen()).and_then(|()| {
             let mut rules = lock(&self.rules);
             rules.gateway = gateway.take_over();

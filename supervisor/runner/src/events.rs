@@ -11,7 +11,7 @@ use agent_run_matcher::event::{Denial, hook};
 use agent_run_policy::after::Blocks;
 use agent_run_policy::files::PROBE;
 use agent_run_policy::{Access, Action as Judged, Judgement, OnViolation, lock, printable};
-use agent_run_recorder::{Action, Detail, Event, PolicyText, Redactor, Verdict, text};
+use agent_run_recorder::{Action, Detail, Event, PolicyText, Verdict, redact, text};
 use agent_run_sandbox::{Actor, internet_address};
 
 use crate::observer::Observer;
@@ -70,11 +70,16 @@ impl Observer {
 
     /// Takes out the policy's secrets, and what is a key by its looks.
     pub fn redact_name(&self, name: &[u8]) -> Vec<u8> {
-        self.redactor.name(&self.gateway().secrets.redact(name)).into()
+        redact::name(&self.gateway().secrets.redact(name)).into()
     }
 
-    /// The same for a target, where quoting may have cut a secret in pieces.
-    pub fn redact_lightly(&self, action: Action, target: &[u8]) -> Vec<u8> {
+    /// And what is a credential by what it stands after.
+    pub fn redact_line(&self, line: &[u8]) -> Vec<u8> {
+        redact::line(&self.gateway().secrets.redact(line))
+    }
+
+    /// Takes the policy's secrets out of a target, where quoting may have cut one in pieces.
+    pub fn without_secrets(&self, action: Action, target: &[u8]) -> Vec<u8> {
         let gateway = self.gateway();
         let secrets = &gateway.secrets;
         let words = (action == Action::Exec && !gateway.policy.secrets.is_empty())
@@ -85,7 +90,7 @@ impl Observer {
             words.map(|words| words.iter().map(|word| secrets.redact(word)).collect::<Vec<_>>());
         let line =
             redacted.and_then(|words| shlex::bytes::try_join(words.iter().map(Vec::as_slice)).ok());
-        self.redact_name(line.as_deref().unwrap_or(target))
+        secrets.redact(line.as_deref().unwrap_or(target)).to_vec()
     }
 
     pub fn event(
@@ -96,10 +101,11 @@ impl Observer {
         judgement: Judgement,
         detail: Detail,
     ) -> Event {
-        let mut target = self.redact_lightly(action, target);
-        if matches!(action, Action::Exec | Action::Request | Action::Tool) {
-            target = self.redactor.line(&target);
-        }
+        let target = self.without_secrets(action, target);
+        let mut target = match action {
+            Action::Exec | Action::Request | Action::Tool => redact::line(&target),
+            _ => redact::name(&target).into(),
+        };
         if action == Action::Tool && target.len() > MAX_TOOL_CALL {
             target.splice(MAX_TOOL_CALL.., *b"...");
         }
@@ -107,9 +113,7 @@ impl Observer {
         let judgement = Judgement {
             reason: text(&self.redact_name(judgement.reason.as_bytes())),
             // A line with a secret in it would not work without.
-            fix: judgement.fix.filter(|fix| {
-                self.redactor.line(&self.redact_name(fix.as_bytes())) == fix.as_bytes()
-            }),
+            fix: judgement.fix.filter(|fix| self.redact_line(fix.as_bytes()) == fix.as_bytes()),
             ..judgement
         };
         let program = text(&self.gateway().secrets.redact(&actor.program));
@@ -189,27 +193,19 @@ impl Observer {
 }
 
 /// A command's words, as the record holds them. An option's value is told by the word before it.
-pub fn redact_words(
-    words: &[std::ffi::OsString],
-    secrets: &Secrets,
-    redactor: &Redactor,
-) -> Vec<String> {
+pub fn redact_words(words: &[std::ffi::OsString], secrets: &Secrets) -> Vec<String> {
     let words: Vec<_> = words.iter().map(|word| secrets.redact(word.as_encoded_bytes())).collect();
-    let words: Vec<_> = words.iter().map(|word| redactor.line(word)).collect();
+    let words: Vec<_> = words.iter().map(|word| redact::line(word)).collect();
     let line = shlex::bytes::try_join(words.iter().map(Vec::as_slice)).unwrap_or_default();
     let split =
-        shlex::bytes::split(&redactor.line(&line)).filter(|split| split.len() == words.len());
+        shlex::bytes::split(&redact::line(&line)).filter(|split| split.len() == words.len());
     split.unwrap_or(words).iter().map(|word| text(word)).collect()
 }
 
-pub fn redact_policy(
-    layers: Vec<(String, String)>,
-    secrets: &Secrets,
-    redactor: &Redactor,
-) -> PolicyText {
+pub fn redact_policy(layers: Vec<(String, String)>, secrets: &Secrets) -> PolicyText {
     let redact = |(name, written): (String, String)| match name.starts_with("builtin/") {
         true => (name, written),
-        false => (name, text(&redactor.line(&secrets.redact(written.as_bytes())))),
+        false => (name, text(&redact::line(&secrets.redact(written.as_bytes())))),
     };
     PolicyText(layers.into_iter().map(redact).collect())
 }

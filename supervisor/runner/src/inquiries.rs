@@ -83,8 +83,7 @@ impl Observer {
     /// All is redacted as it is for the record.
     fn reply(&self, inquiry: Inquiry) -> Reply {
         let policy = self.policy();
-        let clean =
-            |written: &str| text(&self.redactor.line(&self.redact_name(written.as_bytes())));
+        let clean = |written: &str| text(&self.redact_line(written.as_bytes()));
         match inquiry {
             Inquiry::May(subject) => match policy.answer_inside(&subject) {
                 Reply::Judged { mut judgement, audits } => {

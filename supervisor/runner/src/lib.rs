@@ -37,7 +37,7 @@ use agent_run_daemon::kernel::Reports;
 use agent_run_gateway::{Gateway, Secrets};
 use agent_run_policy::limits::Bounded;
 use agent_run_policy::{Layers, Policy};
-use agent_run_recorder::{End, PolicyText, Redactor, Start, text};
+use agent_run_recorder::{End, PolicyText, Start, text};
 use agent_run_review::Review;
 use agent_run_sandbox::{Built, Channel, Command, Plan};
 use anyhow::{Context, Result, bail};
@@ -157,8 +157,8 @@ fn launch(
     let (published, state) = (publish::listen(&policy.net.published)?, &policy.context.state_dir);
     let socket = (!backing.has_daemon).then(|| ControlSocket::bind(state, &backing.id)).transpose();
     let (_socket, listener) = socket.context("cannot make the run's control socket")?.unzip();
-    let (shelf, redactor) = (Shelf::open(state, link)?, Redactor::new()?);
-    let (start, policy_text) = describe(request, &backing, &gateway.secrets, &redactor)?;
+    let shelf = Shelf::open(state, link)?;
+    let (start, policy_text) = describe(request, &backing, &gateway.secrets)?;
     let built = sandbox.built(&plan)?.context(NOT_ENFORCING).context(NoEbpf)?;
     let Built { dns, inquiries, datagrams, terminal: master } = built;
     let signals = Signals::catch()?;
@@ -183,7 +183,6 @@ fn launch(
         ended: tokio::sync::watch::Sender::new(false),
         places: tokio::sync::Semaphore::new(MAX_CONNECTIONS),
         listeners: Listeners::new(sandbox.pid),
-        redactor,
         review: review.map(Review::watcher).transpose()?.map(Into::into),
         pen: scribe.pen.clone(),
         alarm,
@@ -220,7 +219,7 @@ fn launch(
         .as_ref()
         .map_or((FAILED, agent_run_recorder::Outcome::Failed), |it| it.record(&observer));
     let summary = scribe.finish(End { ended: Timestamp::now(), status, outcome })?;
-    drop(agent_run_policy::lock(&observer.parting));
+    drop(observer.parting.write());
     Ok(Outcome { id: observer.backing.id.clone(), ending: ending?, summary })
 }
 
@@ -228,10 +227,9 @@ fn describe(
     request: &Request,
     backing: &Backing,
     secrets: &Secrets,
-    redactor: &Redactor,
 ) -> Result<(Start, PolicyText)> {
     let Request { recipe, layers, policy, .. } = request;
-    let policy_text = events::redact_policy(layers.texts(), secrets, redactor);
+    let policy_text = events::redact_policy(layers.texts(), secrets);
     let landlock = format!("landlock-{}", agent_run_sandbox::landlock_abi()?);
     let enforcers = [
         ("namespaces", true),
@@ -249,7 +247,7 @@ fn describe(
         name: request.name.clone(),
         started: Timestamp::now(),
         uid: recipe.user.as_ref().map_or(nix::unistd::getuid(), |user| user.uid).as_raw(),
-        command: events::redact_words(&request.command, secrets, redactor),
+        command: events::redact_words(&request.command, secrets),
         workspace: text(policy.context.workspace.as_os_str().as_encoded_bytes()),
         policy: layers.names().map(String::from).collect(),
         policy_digest: Some(policy_text.digest()),

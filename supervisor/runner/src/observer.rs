@@ -5,14 +5,14 @@ use std::net::{TcpListener, UdpSocket};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, RwLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use agent_run_gateway::Gateway;
 use agent_run_policy::net::Destination;
 use agent_run_policy::{Action, Policy, lock};
-use agent_run_recorder::{Detail, Redactor, text};
+use agent_run_recorder::{Detail, text};
 use agent_run_sandbox::{Actor, Channel, Notice, Remote, Report};
 use anyhow::Result;
 use tokio::io::Interest;
@@ -56,8 +56,8 @@ pub struct Observer {
     pub recent: Mutex<crate::inquiries::Recent>,
     /// Held while an order other than a kill is carried out.
     pub obeying: Mutex<()>,
-    /// Held while a kill is answered, so that the process does not exit first.
-    pub parting: Mutex<()>,
+    /// The process exits only once nobody shares this.
+    pub parting: RwLock<()>,
     pub paused: Mutex<bool>,
     /// Set once the run is to be ended.
     pub ending: Mutex<Option<Ending>>,
@@ -66,7 +66,6 @@ pub struct Observer {
     /// And each holds one of these.
     pub places: Semaphore,
     pub listeners: Listeners,
-    pub redactor: Redactor,
     pub review: Option<Mutex<agent_run_review::Watcher>>,
     pub pen: Pen,
     pub alarm: Arc<RaiseAlarm>,

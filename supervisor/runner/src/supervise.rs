@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use agent_run_policy::limits::Bounded;
 use agent_run_policy::{Judgement, OnViolation, lock};
-use agent_run_recorder::{Action, Outcome};
+use agent_run_recorder::{Action, Outcome, redact};
 use agent_run_sandbox::{Channel, Command, FORWARDED, Sandbox, Status};
 use anyhow::{Result, anyhow, bail};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, kill};
@@ -201,7 +201,7 @@ impl Supervisor<'_> {
             let line = format!(
                 "agent-run: {}; answer with `agent-run approve {id}` or `reject {id}`\n",
                 // This may go to a log.
-                String::from_utf8_lossy(&self.observer.redactor.line(summary(question).as_bytes()))
+                String::from_utf8_lossy(&redact::line(summary(question).as_bytes()))
             );
             _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
         }

@@ -96,6 +96,7 @@ impl Observer {
                 Message::Order { id, by, order } => {
                     let (observer, line) = (self.clone(), line.clone());
                     std::thread::Builder::new().spawn(move || {
+                        let _parting = observer.delay_exit(&order);
                         let outcome =
                             observer.obey(&order, by).map_err(|error| format!("{error:#}"));
                         line.send(&Request::Obeyed { id, outcome });

@@ -135,10 +135,13 @@ impl Reaper {
     }
 
     fn reap(&self, control: &Channel<Status, Command>) -> Result<Option<i32>> {
+        const CHANGED: i32 = libc::WEXITED | libc::WSTOPPED | libc::WNOHANG;
+        // Each traced exec raises SIGCHLD too, and need not hold up the next.
+        if matches!(sys::process::wait(None, CHANGED | libc::WNOWAIT), Ok(None)) {
+            return Ok(None);
+        }
         let _alone = self.await_tracers();
-        while let Ok(Some(change)) =
-            sys::process::wait(None, libc::WEXITED | libc::WSTOPPED | libc::WNOHANG)
-        {
+        while let Ok(Some(change)) = sys::process::wait(None, CHANGED) {
             match (change.code, change.pid == self.command) {
                 // A child has asked its parent to trace it, and this parent is no debugger.
                 (libc::CLD_TRAPPED, _) => {

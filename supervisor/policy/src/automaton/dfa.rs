@@ -1,32 +1,20 @@
-//! The subset construction, and the packing of its sparse rows into one table.
+//! The subset construction.
 
 use std::rc::Rc;
 
-use agent_run_matcher::{Cell, Matches};
+use agent_run_matcher::Matches;
 use rustc_hash::FxHashMap;
 
 use super::lane::Lane;
 use super::nfa::{Nfa, NodeId, Repeat};
+use super::rows::{Number, Rows};
 use crate::Error;
 
 const MAX_STATES: usize = 500_000;
 /// NFA nodes visited, which bounds the time until a refusal.
 const MAX_WORK: usize = 12_000_000;
-/// How many places are tried for a row before it goes at the end of the table.
-const PLACES_TRIED: usize = 24;
-
-/// A state, numbered by discovery. Its place in the table is known only once it is packed.
-type Number = u32;
-
-struct Row {
-    matches: u32,
-    default: Number,
-    /// The end of this row's part of [`Subsets::edges`].
-    edges_end: usize,
-}
 
 struct Compiler {
-    cells: Vec<Cell>,
     matches: Vec<Matches>,
     known_matches: FxHashMap<Matches, u32>,
     work: usize,
@@ -36,8 +24,7 @@ struct Compiler {
 struct Subsets {
     sets: Vec<Rc<[NodeId]>>,
     numbers: FxHashMap<Rc<[NodeId]>, Number>,
-    rows: Vec<Row>,
-    edges: Vec<(u8, Number)>,
+    rows: Rows,
 }
 
 impl Subsets {
@@ -56,7 +43,6 @@ impl Subsets {
 
 pub fn compile(nfa: &Nfa) -> Result<Lane, Error> {
     let mut compiler = Compiler {
-        cells: vec![Cell::VACANT],
         matches: vec![Matches::default()],
         known_matches: FxHashMap::from_iter([(Matches::default(), 0)]),
         work: 0,
@@ -68,26 +54,26 @@ pub fn compile(nfa: &Nfa) -> Result<Lane, Error> {
     let start = subsets.number(&mut next);
 
     while let Some(set) = subsets.sets.get(subsets.rows.len()).cloned() {
-        let row = compiler.row(nfa, &set, &mut subsets, &mut moves, &mut next);
-        subsets.rows.push(row);
+        compiler.add_row(nfa, &set, &mut subsets, &mut moves, &mut next);
         if subsets.sets.len() > MAX_STATES || compiler.work > MAX_WORK {
             return Err(Error::new("the policy is too big: its path rules need too large a DFA")
                 .help("look for rules with many wildcards, such as `*a????????` or `**/a/**/b`"));
         }
     }
-    let start = compiler.pack(&subsets)[start as usize];
-    Ok(Lane { cells: compiler.cells, matches: compiler.matches, start })
+    let (rows, start) = subsets.rows.minimal(start);
+    let (cells, states) = rows.pack();
+    Ok(Lane { cells, matches: compiler.matches, start: states[start as usize] })
 }
 
 impl Compiler {
-    fn row(
+    fn add_row(
         &mut self,
         nfa: &Nfa,
         set: &[NodeId],
         subsets: &mut Subsets,
         moves: &mut Vec<(u8, NodeId)>,
         next: &mut Vec<NodeId>,
-    ) -> Row {
+    ) {
         const STAY: NodeId = NodeId::MAX;
         // Every byte that does something other than repeat the `*` and `**` nodes.
         moves.clear();
@@ -135,7 +121,7 @@ impl Compiler {
             });
             previous = Some((group, target));
             if target != default {
-                subsets.edges.push((byte, target));
+                subsets.rows.add_edge(byte, target);
             }
         }
         self.work += set.len() + moves.len();
@@ -144,44 +130,6 @@ impl Compiler {
             self.matches.push(matches);
             self.matches.len() as u32 - 1
         });
-        Row { matches, default, edges_end: subsets.edges.len() }
-    }
-
-    /// Interleaves the rows in one table, and returns each one's state.
-    fn pack(&mut self, subsets: &Subsets) -> Vec<u32> {
-        let edges = |number: usize| {
-            &subsets.edges[subsets.rows[number - 1].edges_end..subsets.rows[number].edges_end]
-        };
-        let base = self.cells.len();
-        let mut taken: Vec<bool> = Vec::new();
-        let mut states = vec![0; subsets.rows.len()];
-        let mut cursor = 0;
-        for (number, state) in states.iter_mut().enumerate().skip(1) {
-            let offsets = || edges(number).iter().map(|(byte, _)| usize::from(*byte)).chain([0]);
-            let free = |at: usize| taken.get(at) != Some(&true);
-            let mut places =
-                (cursor.max(taken.len().saturating_sub(256))..).filter(|at| free(*at)).peekable();
-            cursor = places.peek().copied().unwrap_or_default();
-            let fits = |at: &usize| offsets().all(|offset| free(at + offset));
-            let place = places.take(PLACES_TRIED).find(fits).unwrap_or(taken.len());
-            for at in offsets().map(|offset| place + offset) {
-                taken.resize(taken.len().max(at + 1), false);
-                taken[at] = true;
-            }
-            *state = (base + place) as u32;
-        }
-
-        self.cells.resize(base + taken.len(), Cell::VACANT);
-        for (number, row) in subsets.rows.iter().enumerate().skip(1) {
-            let state = states[number];
-            let header =
-                Cell { owner: Cell::HEADER | row.matches, target: states[row.default as usize] };
-            self.cells[state as usize] = header;
-            for &(byte, target) in edges(number) {
-                let cell = Cell { owner: state, target: states[target as usize] };
-                self.cells[state as usize + usize::from(byte)] = cell;
-            }
-        }
-        states
+        subsets.rows.end_row(matches, default);
     }
 }

@@ -4,12 +4,13 @@
 //! missing, but never stale. The cache is in the state directory, where no run can write.
 
 use std::fs::File;
-use std::hash::{Hash, Hasher};
+use std::hash::{BuildHasher, Hash, Hasher};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use agent_run_matcher::{Cell, Entry, LISTS, List, Matches};
 use bytemuck::{bytes_of, bytes_of_mut, cast_slice, cast_slice_mut, zeroed_vec};
+use rustc_hash::FxBuildHasher;
 use sha2::{Digest, Sha256};
 
 use super::dfa;
@@ -18,10 +19,10 @@ use crate::Error;
 use crate::glob::PathGlob;
 
 /// Changes whenever the tables' meaning does.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 
 /// A smaller lane is compiled faster than it is stored.
-const WORTH_STORING: usize = 8192;
+const WORTH_STORING: usize = 512;
 
 pub type Pattern<'a> = (&'a PathGlob, List, Entry);
 
@@ -53,8 +54,9 @@ impl Lane {
         let mut nfa = Nfa::default();
         patterns.iter().for_each(|&(glob, list, entry)| nfa.add(glob, list, entry));
         let lane = dfa::compile(&nfa)?;
+        let content = || [&lane.checksum()[..], &lane.encode()].concat();
         let unstored =
-            (lane.cells.len() > WORTH_STORING).then(|| Unstored { path, content: lane.encode() });
+            (lane.cells.len() > WORTH_STORING).then(|| Unstored { path, content: content() });
         Ok((lane, unstored))
     }
 
@@ -88,8 +90,16 @@ impl Lane {
     }
 
     fn read(path: &Path) -> Option<Lane> {
-        let file = File::open(path).ok()?;
-        Lane::decode(&file, file.metadata().ok()?.len())
+        let (mut file, mut sum) = (File::open(path).ok()?, [0; 8]);
+        file.read_exact(&mut sum).ok()?;
+        let len = file.metadata().ok()?.len().checked_sub(sum.len() as u64)?;
+        Lane::decode(&file, len).filter(|lane| lane.checksum() == sum)
+    }
+
+    /// A power cut can leave a file half written, and damaged tables could allow anything.
+    fn checksum(&self) -> [u8; 8] {
+        let tables: [&[u8]; 2] = [cast_slice(&self.cells), cast_slice(&self.matches)];
+        FxBuildHasher.hash_one((self.start, tables)).to_ne_bytes()
     }
 
     /// Straight into the tables: a launch spends more on touching fresh memory than on reading.

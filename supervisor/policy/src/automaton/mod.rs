@@ -3,6 +3,7 @@
 mod dfa;
 mod lane;
 mod nfa;
+mod rows;
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;

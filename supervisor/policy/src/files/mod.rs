@@ -52,6 +52,11 @@ impl FileRules {
         self.narrow(self.automaton.walk(path).ruling(access, program), path, access, program)
     }
 
+    /// Whether `path` may be read, be it a program or not, and sets nothing off.
+    pub fn reads_freely(&self, path: &Path) -> bool {
+        self.ruling(path, Access::Read, true).allowed && self.triggered_by(path) == 0
+    }
+
     /// Whether some rule on reading takes the broker.
     pub(crate) fn holds_reads(&self) -> bool {
         self.entries.iter().any(|it| {

@@ -1,6 +1,6 @@
 //! Naming the process behind a call, for the record.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Mutex;
 
 use nix::unistd::Pid;
@@ -11,28 +11,29 @@ use crate::Actor;
 
 /// Past this many processes, those that have ended are forgotten.
 const MAX_KNOWN: usize = 1 << 16;
+const MAX_RECENT: usize = 128;
 const MAX_FORKS: usize = 64;
 
 #[derive(Default)]
 pub struct Actors {
-    /// Calls come in bursts from one thread, and to name it takes two reads of `/proc`.
-    latest: Mutex<Option<(Pid, Actor)>>,
+    /// The threads that have been named since the last exec. Each takes a read of `/proc`.
+    recent: Mutex<HashMap<Pid, Actor>>,
     /// The processes that have run a program, as opposed to being a fork of one that has.
     known: Mutex<HashSet<u32>>,
 }
 
 impl Caller<'_> {
     pub fn actor(&self) -> Actor {
-        let mut latest = lock(&self.broker.actors.latest);
-        match &*latest {
-            Some((thread, actor)) if *thread == self.thread => actor.clone(),
-            _ => latest.insert((self.thread, self.name(self.status().ok().as_ref()))).1.clone(),
+        let mut recent = lock(&self.broker.actors.recent);
+        if recent.len() == MAX_RECENT {
+            recent.clear();
         }
+        recent.entry(self.thread).or_insert_with(|| self.name(self.status().ok().as_ref())).clone()
     }
 
     /// The same for an exec, with its parent. The process's name is about to change.
     pub fn heir(&self) -> Actor {
-        lock(&self.broker.actors.latest).take();
+        lock(&self.broker.actors.recent).clear();
         let status = self.status().ok();
         let actor = self.name(status.as_ref());
         let parent = |status: Option<Status>| {
@@ -55,8 +56,15 @@ impl Caller<'_> {
     fn name(&self, status: Option<&Status>) -> Actor {
         let process = status.and_then(|it| it.number("Tgid", 10).ok());
         let process = process.map_or(self.thread, |pid| Pid::from_raw(pid as i32));
-        let mut program = self.broker.read_proc(process, "comm").unwrap_or_default();
-        program.pop();
+        // The status has the thread's own name, with escapes.
+        let is_plain =
+            |name: &&str| process == self.thread && name.is_ascii() && !name.contains('\\');
+        let program = status.and_then(|it| it.text("Name")).filter(is_plain).map(Into::into);
+        let program = program.unwrap_or_else(|| {
+            let mut line = self.broker.read_proc(process, "comm").unwrap_or_default();
+            line.pop();
+            line
+        });
         Actor { pid: process.as_raw() as u32, program, parent: None }
     }
 }

@@ -14,11 +14,12 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, Result};
 use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
+use super::pool::Worker;
 use super::question::Asking;
 use super::{Broker, from_io};
 use crate::sys::seccomp::Notification;
 
-const PAGE: usize = 4096;
+pub const PAGE: usize = 4096;
 pub const PATH_MAX: usize = 4096;
 
 pub struct Caller<'c> {
@@ -29,8 +30,7 @@ pub struct Caller<'c> {
     pub thread: Pid,
     pub number: i64,
     pub args: [u64; 6],
-    /// Has another thread take the calls that follow, because this one may block.
-    pub relieve: &'c dyn Fn(),
+    pub worker: &'c Worker<'c>,
 }
 
 /// The text of `/proc/<thread>/status`.
@@ -43,9 +43,12 @@ impl Status {
             .map(|bytes| Status(String::from_utf8_lossy(&bytes).into()))
     }
 
+    pub fn text(&self, field: &str) -> Option<&str> {
+        self.0.split('\n').find_map(|line| line.strip_prefix(field)?.strip_prefix(":\t"))
+    }
+
     pub fn number(&self, field: &str, radix: u32) -> Result<u64> {
-        let value = self.0.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(":\t"));
-        value.and_then(|value| u64::from_str_radix(value, radix).ok()).ok_or(Errno::SRCH)
+        self.text(field).and_then(|value| u64::from_str_radix(value, radix).ok()).ok_or(Errno::SRCH)
     }
 }
 
@@ -54,7 +57,7 @@ impl<'c> Caller<'c> {
         broker: &'c Broker<'c>,
         policy: &'c Policy,
         notification: &Notification,
-        relieve: &'c dyn Fn(),
+        worker: &'c Worker<'c>,
         asking: &'c Asking,
     ) -> Caller<'c> {
         let Notification { id, pid, data, .. } = *notification;
@@ -66,7 +69,7 @@ impl<'c> Caller<'c> {
             thread: Pid::from_raw(pid as i32),
             number: data.nr.into(),
             args: data.args,
-            relieve,
+            worker,
         }
     }
 
@@ -126,15 +129,17 @@ impl<'c> Caller<'c> {
 
     /// The same open file as the caller's descriptor `fd`.
     pub fn file(&self, fd: i32) -> Result<OwnedFd> {
-        const THREAD: PidfdFlags = PidfdFlags::from_bits_retain(libc::O_EXCL as u32);
+        let get = |pidfd: &OwnedFd| pidfd_getfd(pidfd, fd, PidfdGetfdFlags::empty());
         let open = |pid: Pid, flags| {
             pidfd_open(rustix::process::Pid::from_raw(pid.as_raw()).ok_or(Errno::SRCH)?, flags)
         };
-        // Before Linux 6.9, only a whole process has a pidfd.
-        let pidfd =
-            open(self.thread, THREAD).or_else(|_| open(self.process()?, PidfdFlags::empty()))?;
-        let file = pidfd_getfd(pidfd, fd, PidfdGetfdFlags::empty())?;
-        self.still_waits().map(|()| file)
+        // Before Linux 6.9, only a process's first thread has a pidfd.
+        const THREAD: PidfdFlags = PidfdFlags::from_bits_retain(libc::O_EXCL as u32);
+        let own = || open(self.thread, THREAD).or_else(|_| open(self.thread, PidfdFlags::empty()));
+        self.worker.pidfds.with(self, own, get).unwrap_or_else(|_| {
+            let file = get(&open(self.process()?, PidfdFlags::empty())?)?;
+            self.still_waits().map(|()| file)
+        })
     }
 
     /// What the caller's descriptor `fd`, or `AT_FDCWD`, refers to.
@@ -150,8 +155,14 @@ impl<'c> Caller<'c> {
         )
     }
 
+    /// Its first fields, up to `PPid`.
     pub fn status(&self) -> Result<Status> {
-        Status::of(self.broker, self.thread)
+        let read = |file: &OwnedFd| {
+            let mut head = [0; 256];
+            let len = rustix::io::pread(file, &mut head, 0)?;
+            Ok(Status(String::from_utf8_lossy(&head[..len]).into()))
+        };
+        self.worker.statuses.with(self, || self.broker.open_proc(self.thread, "status"), read)?
     }
 
     pub fn process(&self) -> Result<Pid> {
@@ -167,13 +178,13 @@ impl<'c> Caller<'c> {
 }
 
 impl Broker<'_> {
+    fn open_proc(&self, pid: Pid, name: &str) -> Result<OwnedFd> {
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+        rustix::fs::openat(&self.proc, format!("{pid}/{name}"), flags, Mode::empty())
+    }
+
     pub(super) fn read_proc(&self, pid: Pid, name: &str) -> Result<Vec<u8>> {
-        let file = rustix::fs::openat(
-            &self.proc,
-            format!("{pid}/{name}"),
-            OFlags::RDONLY | OFlags::CLOEXEC,
-            Mode::empty(),
-        )?;
+        let file = self.open_proc(pid, name)?;
         let mut bytes = Vec::with_capacity(PAGE);
         // `take` spares the calls with which a `File` would first ask for its size.
         File::from(file).take(u64::MAX).read_to_end(&mut bytes).map_err(from_io)?;

@@ -20,13 +20,9 @@ use rustix::io::{Errno, Result, retry_on_intr};
 
 use super::caller::Caller;
 use super::lookup::{At, Found, MAX_LINKS, is_program};
-use super::{Reply, elf};
+use super::{Reply, arguments, elf};
 use crate::sys::process::Change;
 use crate::{Actor, sys};
-
-/// The kernel's limits on one argument, and on all of them.
-const MAX_ARGUMENT: usize = 128 << 10;
-const MAX_ARGUMENTS: usize = 6 << 20;
 
 /// How often, and how long, a caller that something else traces is watched for its exec.
 const GLANCE_EVERY: Duration = Duration::from_micros(100);
@@ -52,7 +48,8 @@ impl Caller<'_> {
             fd if at.path.as_os_str().is_empty() => format!("/dev/fd/{fd}").into(),
             fd => Path::new(&format!("/dev/fd/{fd}")).join(&at.path),
         };
-        let outcome = self.judge_exec(at, file, called.as_os_str(), self.read_arguments(argv)?)?;
+        let outcome =
+            self.judge_exec(at, file, called.as_os_str(), arguments::read(self, argv)?)?;
         let actor = self.heir();
         // Whether the kernel itself applies every exec rule.
         let is_walled =
@@ -62,7 +59,7 @@ impl Caller<'_> {
         }
 
         self.trigger(outcome.triggers, Action::Exec, &outcome.subject.line())?;
-        (self.relieve)();
+        (self.worker.relieve)();
         let held = self.broker.reaper.hold();
         let options = ptrace::Options::PTRACE_O_TRACEEXEC | ptrace::Options::PTRACE_O_EXITKILL;
         if ptrace::seize(self.thread, options).is_err() {
@@ -257,23 +254,5 @@ impl Caller<'_> {
         }
         paths.push(file.path.clone());
         paths
-    }
-
-    /// All but the first.
-    fn read_arguments(&self, argv: u64) -> Result<Vec<OsString>> {
-        let (mut args, mut size) = (Vec::new(), 0);
-        for index in (0..).take_while(|_| argv != 0) {
-            let [pointer] = self.read_words(argv.wrapping_add(8 * index))?;
-            if pointer == 0 {
-                break;
-            }
-            let arg = self.read_string(pointer as u64, MAX_ARGUMENT, Errno::TOOBIG)?;
-            size += arg.len() + 9;
-            if size > MAX_ARGUMENTS {
-                return Err(Errno::TOOBIG);
-            }
-            args.extend((index > 0).then_some(arg));
-        }
-        Ok(args)
     }
 }

@@ -146,12 +146,7 @@ impl Caller<'_> {
                 });
             }
             Ok(fd) => return Ok(self.broker.describe(fd, false)?),
-            Err(Errno::NOENT) if held.is_none() => return Err(Miss::Absent(at.path.clone())),
-            Err(Errno::NOENT) => {
-                return Err(Miss::Absent(
-                    self.broker.name_of(base).unwrap_or_default().join(&at.path),
-                ));
-            }
+            Err(Errno::NOENT) => return Err(self.broker.absent(base, &at.path)),
             Err(Errno::LOOP | Errno::ACCESS) => {}
             Err(errno) => return Err(errno.into()),
         }
@@ -290,9 +285,15 @@ impl Caller<'_> {
 
 impl Broker<'_> {
     /// The kernel's name for what `fd` refers to. A path too long to tell cannot be judged.
-    fn name_of(&self, fd: BorrowedFd) -> Result<PathBuf> {
+    pub(super) fn name_of(&self, fd: BorrowedFd) -> Result<PathBuf> {
         let name = readlinkat(&self.own_fds, DecInt::from_fd(fd), Vec::new())?;
         Ok(OsString::from_vec(name.into_bytes()).into())
+    }
+
+    /// For a `path` from `base` that has no symlink on the way.
+    pub(super) fn absent(&self, base: BorrowedFd, path: &Path) -> Miss {
+        let base = path.is_relative().then(|| self.name_of(base).ok());
+        Miss::Absent(base.flatten().unwrap_or_default().join(path))
     }
 
     pub(super) fn describe(&self, fd: OwnedFd, by_descriptor: bool) -> Result<Found> {
@@ -338,7 +339,7 @@ fn is_at_its_path(found: &Found) -> bool {
 }
 
 /// Whether an absolute path has no empty, `.` or `..` component.
-fn is_plain(path: &[u8]) -> bool {
+pub fn is_plain(path: &[u8]) -> bool {
     path[1..].split(|byte| *byte == b'/').all(|name| !matches!(name, b"" | b"." | b".."))
 }
 

@@ -5,9 +5,10 @@ use std::ffi::OsString;
 use agent_run_policy::Access;
 use agent_run_recorder::Change as Kind;
 use rustix::fs::{
-    AtFlags, CWD, FileType, Gid, Mode, OFlags, Timespec, Timestamps, UTIME_NOW, Uid, XattrFlags,
+    AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, UTIME_NOW, Uid, XattrFlags,
 };
 use rustix::io::{Errno, Result};
+use rustix::path::DecInt;
 
 use super::caller::Caller;
 use super::lookup::{At, Found, Owner, is_program, through_proc};
@@ -98,7 +99,7 @@ impl Caller<'_> {
         };
         self.permit_change(&found, &change)?;
 
-        let file = through_proc(&found.fd);
+        let file = || through_proc(&found.fd);
         let kind = if matches!(change, Change::Size(_)) { Kind::Modify } else { Kind::Metadata };
         match change {
             Change::Size(_) if found.kind() == FileType::Directory => Err(Errno::ISDIR),
@@ -106,22 +107,29 @@ impl Caller<'_> {
             Change::Size(size) => {
                 rustix::fs::ftruncate(self.broker.reopen(&found, OFlags::WRONLY)?, size)
             }
-            Change::Mode(mode) => rustix::fs::chmod(file, mode),
+            Change::Mode(mode) => {
+                let own = DecInt::from_fd(&found.fd);
+                rustix::fs::chmodat(&self.broker.own_fds, own, mode, AtFlags::empty())
+            }
             Change::Owner(user, group) => {
                 let given = |id| Some(id).filter(|id| *id != u32::MAX);
                 // An id that the run cannot even name is one that it has no right to give.
-                let changed = rustix::fs::chown(
-                    file,
+                let changed = rustix::fs::chownat(
+                    &found.fd,
+                    "",
                     given(user).map(Uid::from_raw),
                     given(group).map(Gid::from_raw),
+                    AtFlags::EMPTY_PATH,
                 );
                 changed.map_err(|errno| if errno == Errno::INVAL { Errno::PERM } else { errno })
             }
-            Change::Times(times) => rustix::fs::utimensat(CWD, file, &times, AtFlags::empty()),
-            Change::SetAttribute(name, value, flags) => {
-                rustix::fs::setxattr(file, name, &value, flags)
+            Change::Times(times) => {
+                rustix::fs::utimensat(&found.fd, "", &times, AtFlags::EMPTY_PATH)
             }
-            Change::RemoveAttribute(name) => rustix::fs::removexattr(file, name),
+            Change::SetAttribute(name, value, flags) => {
+                rustix::fs::setxattr(file(), name, &value, flags)
+            }
+            Change::RemoveAttribute(name) => rustix::fs::removexattr(file(), name),
         }?;
         self.changed(kind, &found.path, None);
         Ok(DONE)

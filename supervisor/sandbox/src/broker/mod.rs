@@ -6,18 +6,21 @@
 //! make every possible rewriting harmless.
 
 mod actor;
+mod arguments;
 mod caller;
 mod decode;
 mod elf;
 mod entry;
 mod exec;
 mod git;
+mod handles;
 mod lookup;
 mod metadata;
 mod open;
 mod overlay;
 mod pool;
 mod question;
+mod regular;
 mod report;
 mod socket;
 mod wait;
@@ -60,6 +63,8 @@ pub struct Broker<'a> {
     /// Whether the kernel itself keeps the agent from the host's Unix sockets.
     unix_is_walled: bool,
     uses_ebpf: bool,
+    /// Whether the kernel can open a file only if it is a regular one.
+    opens_regular: bool,
     /// The workspace, if an overlay covers it.
     overlaid: Option<&'a Path>,
     /// Held alone by whatever gives an existing file a new name, since that must know what it moves,
@@ -119,6 +124,7 @@ impl<'a> Broker<'a> {
             own_fds: directory("/proc/self/fd")?,
             unix_is_walled: plan.uses_ebpf || landlock::confines_unix_sockets(),
             uses_ebpf: plan.uses_ebpf,
+            opens_regular: regular::is_supported(),
             overlaid: overlay.as_ref().map(|_| &*plan.policy.context.workspace),
             names: RwLock::default(),
             keeper_turn: Mutex::default(),
@@ -148,13 +154,13 @@ impl<'a> Broker<'a> {
         Ok(())
     }
 
-    fn serve(&self, notification: &Notification, relieve: &dyn Fn()) {
+    fn serve(&self, notification: &Notification, worker: &pool::Worker) {
         let (id, asking) = (notification.id, question::Asking::default());
         // A question is put with no lock held, and the call is then judged afresh.
         let reply = loop {
             self.reaper.await_resumption();
             let policy = lock(&self.policy).clone();
-            let caller = caller::Caller::new(self, &policy, notification, relieve, &asking);
+            let caller = caller::Caller::new(self, &policy, notification, worker, &asking);
             match decode::dispatch(&caller) {
                 Err(_) if caller.is_approved_now() => {}
                 reply => break reply,

@@ -41,7 +41,11 @@ impl Caller<'_> {
             return Err(Errno::INVAL);
         }
         if !flags.intersects(OFlags::ACCMODE | OFlags::CREATE | OFlags::TRUNC) {
-            let found = self.find(&at, follow).map_err(|miss| self.missed(Action::Read, miss))?;
+            let missed = |miss| self.missed(Action::Read, miss);
+            if let Some(opened) = self.open_regular(&at, flags) {
+                return Ok(hand_over(opened.map_err(missed)?, flags));
+            }
+            let found = self.find(&at, follow).map_err(missed)?;
             return self
                 .open_existing(&found, flags)
                 .inspect(|_| self.was_read(&found.path, &at.path));

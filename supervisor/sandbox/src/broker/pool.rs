@@ -11,6 +11,7 @@ use std::thread::{Builder, Scope};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
+use super::handles::Handles;
 use super::{Broker, lock};
 use crate::sys;
 
@@ -28,6 +29,14 @@ pub struct Pool {
 struct Spare {
     resting: usize,
     summoned: usize,
+}
+
+/// What one thread has for itself.
+pub struct Worker<'a> {
+    /// Has another thread take the calls that follow, because this one may block.
+    pub relieve: &'a dyn Fn(),
+    pub pidfds: Handles,
+    pub statuses: Handles,
 }
 
 impl<'a> Broker<'a> {
@@ -52,6 +61,8 @@ impl<'a> Broker<'a> {
         }
         // With no thread to spare, the other calls wait their turn.
         let relieve = || _ = self.start(scope);
+        let worker =
+            Worker { relieve: &relieve, pidfds: Handles::default(), statuses: Handles::default() };
         let mut last_caller = 0;
         loop {
             let notification = match self.listener.receive() {
@@ -69,7 +80,7 @@ impl<'a> Broker<'a> {
             {
                 relieve();
             }
-            self.serve(&notification, &relieve);
+            self.serve(&notification, &worker);
 
             if self.pool.receiving.compare_exchange(0, 1, SeqCst, SeqCst).is_err() {
                 self.rest();

@@ -39,7 +39,7 @@ impl Caller<'_> {
         if self.asking.approved.borrow().len() == MAX_APPROVALS {
             return self.decide(action, target, judgement.walled()).is_ok();
         }
-        (self.relieve)();
+        (self.worker.relieve)();
         let change = (action == Action::Write).then(|| change_of(self.number));
         let notice = Notice::Question { action, change, target: target.clone(), judgement };
         let Ok(answer) = self.ask(&Report { actor: self.actor(), notice }) else { return false };

@@ -29,7 +29,7 @@ pub fn prepare() -> Result<()> {
 impl Caller<'_> {
     /// Runs `call` until it ends, or the caller dies or has a signal to handle.
     pub fn interruptibly<T>(&self, mut call: impl FnMut() -> Result<T>) -> Result<T> {
-        (self.relieve)();
+        (self.worker.relieve)();
         let (broker, id, thread, blocked) = (self.broker, self.id, self.thread, pthread_self());
         let given_up = &AtomicBool::new(false);
         let (finished, watched) = channel::<()>();

@@ -1,9 +1,12 @@
 //! Calls on files, mounts and sockets.
 
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::path::Path;
 
+use rustix::fs::{OFlags, ResolveFlags};
 use rustix::io::Result;
 use rustix::mount::MountAttrFlags;
+use rustix::path::Arg;
 
 use super::check;
 
@@ -28,6 +31,30 @@ pub fn restrict_mounts(tree: impl AsFd, flags: MountAttrFlags) -> Result<()> {
         )
     })
     .map(drop)
+}
+
+/// `openat2` with `OPENAT2_REGULAR`, which fails on any other kind of file without opening it.
+pub fn open_regular(
+    base: BorrowedFd,
+    path: &Path,
+    flags: OFlags,
+    resolve: ResolveFlags,
+) -> Result<OwnedFd> {
+    const REGULAR: u64 = 1 << 32;
+    // A `struct open_how`: flags, mode, resolve.
+    let how = [u64::from(flags.bits()) | REGULAR, 0, resolve.bits()];
+    // SAFETY: the kernel only reads the path and `how`, whose size it is told, and returns a
+    // descriptor that nothing else owns.
+    path.into_with_c_str(|path| unsafe {
+        let fd = libc::syscall(
+            libc::SYS_openat2,
+            base.as_raw_fd(),
+            path.as_ptr(),
+            &raw const how,
+            size_of_val(&how),
+        );
+        Ok(OwnedFd::from_raw_fd(check(fd)? as i32))
+    })
 }
 
 /// `connect` with an address exactly as the agent gave it.

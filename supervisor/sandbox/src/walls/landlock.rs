@@ -34,9 +34,10 @@ pub fn confines_unix_sockets() -> bool {
 
 /// Holds the broker, and all that descends from it, to the granted trees.
 pub fn confine_run(view: &View) -> Result<()> {
+    let abi = abi()?;
     // The broker reaches granted sockets, and a device that is granted may be used.
-    let all = AccessFs::from_all(abi()?) & !(AccessFs::ResolveUnix | AccessFs::IoctlDev);
-    let read = AccessFs::from_read(abi()?);
+    let all = AccessFs::from_all(abi) & !(AccessFs::ResolveUnix | AccessFs::IoctlDev);
+    let (read, on_file) = (AccessFs::from_read(abi), AccessFs::from_file(abi));
     let level = |writable| if writable { all } else { read };
     let mut ruleset = Ruleset::default()
         .set_compatibility(CompatLevel::HardRequirement)
@@ -46,7 +47,6 @@ pub fn confine_run(view: &View) -> Result<()> {
     allow(&mut ruleset, Path::new("/"), AccessFs::ReadDir.into())?;
     allow(&mut ruleset, Path::new(agent_run_policy::inside::DIRECTORY), read)?;
     for (path, node) in &view.nodes {
-        let on_file = AccessFs::from_file(abi()?);
         let access = match *node {
             Node::Host { writable, directory: true } => level(writable),
             Node::Host { writable, directory: false } | Node::Device { writable } => {

@@ -74,8 +74,9 @@ pub fn build(view: &View, stores: Vec<OwnedFd>) -> Result<()> {
     granted.iter().try_for_each(|tree| attach(tree, &scaffold, ""))?;
     let builder =
         Builder { view, root: granted.as_ref().unwrap_or(&scaffold), scaffold: &scaffold, stores };
+    let mut latest = None;
     for (path, node) in &view.nodes {
-        builder.place(path, node).with_context(|| match node {
+        builder.place(path, node, &mut latest).with_context(|| match node {
             Node::Proc => {
                 "cannot mount /proc, as happens in a container that masks parts of it; with \
                            Docker, add `--security-opt systempaths=unconfined`"
@@ -107,37 +108,62 @@ struct Builder<'a> {
     stores: Vec<Vec<u8>>,
 }
 
+struct Parent<'a> {
+    path: &'a Path,
+    fd: OwnedFd,
+    ground: Ground,
+}
+
 impl Builder<'_> {
-    fn place(&self, path: &Path, node: &Node) -> Result<()> {
+    /// `latest` is the directory of the node before, which is often this one's too.
+    fn place<'p>(
+        &self,
+        path: &'p Path,
+        node: &Node,
+        latest: &mut Option<Parent<'p>>,
+    ) -> Result<()> {
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(()) };
-        let ground = self.view.ground(path);
-        let parent = if ground == Ground::Host {
-            open_beneath(self.root, parent)
-        } else {
-            make_beneath(self.root, parent)
-        }?;
+        latest.take_if(|it| it.path.as_os_str() != parent.as_os_str());
+        let Parent { fd, ground, .. } = match latest {
+            Some(same) => same,
+            None => {
+                let ground = self.view.ground(path);
+                let open = if ground == Ground::Host { open_beneath } else { make_beneath };
+                latest.insert(Parent { path: parent, fd: open(self.root, parent)?, ground })
+            }
+        };
+        self.place_in(fd, *ground, (path, name), node)
+    }
+
+    fn place_in(
+        &self,
+        parent: &OwnedFd,
+        ground: Ground,
+        at @ (path, name): (&Path, &OsStr),
+        node: &Node,
+    ) -> Result<()> {
         let mount_point = |directory| {
-            if ground == Ground::Host { Ok(()) } else { make_mount_point(&parent, name, directory) }
+            if ground == Ground::Host { Ok(()) } else { make_mount_point(parent, name, directory) }
         };
 
         let (tree, directory) = match node {
             Node::Directory => return Ok(mount_point(true)?),
             Node::Link { .. } if ground == Ground::Host => return Ok(()),
-            Node::Link { target } => return Ok(rustix::fs::symlinkat(target, &parent, name)?),
+            Node::Link { target } => return Ok(rustix::fs::symlinkat(target, parent, name)?),
             Node::Authorities(store) => {
                 let content = self
                     .stores
                     .get(*store as usize)
                     .context("the gateway has no authority")?
                     .clone();
-                return self.place(path, &Node::Text { content });
+                return self.place_in(parent, ground, at, &Node::Text { content });
             }
             Node::Text { content } if ground == Ground::Host => {
                 (self.text_mount(path, content)?, false)
             }
-            Node::Text { content } => return write_new(&parent, name, content),
+            Node::Text { content } => return write_new(parent, name, content),
             Node::Seed { content } => {
-                return match write_new(&parent, name, content) {
+                return match write_new(parent, name, content) {
                     Err(error) if error.downcast_ref() == Some(&Errno::EXIST) => Ok(()),
                     written => written,
                 };
@@ -150,7 +176,7 @@ impl Builder<'_> {
             Node::Empty { writable } if ground == Ground::Scaffold => {
                 mount_point(true)?;
                 return Ok(rustix::fs::chmodat(
-                    &parent,
+                    parent,
                     name,
                     Mode::from(empty_mode(path, *writable)),
                     AtFlags::empty(),
@@ -163,10 +189,13 @@ impl Builder<'_> {
             Node::Host { writable, directory } => (host_tree(path, *writable)?, *directory),
             // A device works on a read-only mount, and its mode and owner then cannot change.
             Node::Device { .. } => (clone_tree(CWD, path, READ_ONLY)?, false),
+            Node::Cache { source } if let Ok(tree) = host_tree(&source.join("."), true) => {
+                (tree, true)
+            }
             Node::Cache { source } => {
                 // A service's user often has no HOME to keep it in, and a run works as well without.
                 if DirBuilder::new().recursive(true).mode(0o700).create(source).is_err() {
-                    return self.place(path, &Node::Empty { writable: true });
+                    return self.place_in(parent, ground, at, &Node::Empty { writable: true });
                 }
                 (host_tree(&source.canonicalize()?, true)?, true)
             }
@@ -183,7 +212,7 @@ impl Builder<'_> {
             }
         };
         mount_point(directory)?;
-        attach(&tree, &parent, name)?;
+        attach(&tree, parent, name)?;
         if *node == Node::Proc && rustix::process::getuid().is_root() {
             for name in KERNEL_SETTINGS {
                 match clone_tree(&tree, Path::new(name), READ_ONLY) {
