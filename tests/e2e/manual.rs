@@ -63,3 +63,15 @@ fn each_test_that_the_threat_model_names_exists() {
     assert!(named.len() > 40);
     assert_eq!(named.iter().find(|name| !listed.contains(&format!("{name}: test"))), None);
 }
+
+#[test]
+fn each_commands_help_begins_with_its_line_in_the_list() {
+    let lab = Lab::new();
+    let help = lab.cli(&["--help"]).ok();
+    let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
+    let listed: Vec<_> = listed.map_while(|line| line.trim().split_once(' ')).collect();
+    assert!(listed.len() > 20);
+    for (name, summary) in listed.into_iter().filter(|(name, _)| *name != "help") {
+        assert_eq!(lab.cli(&[name, "-h"]).ok().lines().next(), Some(summary.trim()));
+    }
+}

@@ -51,7 +51,7 @@ struct Guest<'a> {
 /// Runs `script` as root on Linux 6.12: by the clock, then by instructions.
 pub fn bench(script: &str) -> Result<()> {
     for count_instructions in [false, true] {
-        println!("{}", if count_instructions { "Instructions, in thousands:" } else { "Time:" });
+        println!("{}", if count_instructions { "Instructions, in thousands:" } else { "Microseconds:" });
         test(&Options {
             kernel: vec!["6.12".into()],
             decider: vec!["ebpf".into()],

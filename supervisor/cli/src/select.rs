@@ -14,7 +14,7 @@ use jiff::{Timestamp, Zoned};
 use crate::args::Options;
 use crate::source::Source;
 
-/// `--name` and `--user` choose runs too.
+// `--name` and `--user` choose runs too. As a doc comment, this would head the help of each command.
 #[derive(Args, Default)]
 pub struct Runs {
     /// An id, the start of one, or a name [default: the latest]

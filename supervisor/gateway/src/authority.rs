@@ -45,7 +45,7 @@ impl Authority {
         let (mut trusted, mut roots) = (found.certs, RootCertStore::empty());
         roots.add_parsable_certificates(trusted.iter().cloned());
 
-        let (key, mut params) = (KeyPair::generate()?, parameters(&[], "agent-run, for one run")?);
+        let (key, mut params) = (new_key()?, parameters(&[], "agent-run, for one run")?);
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         trusted.push(params.self_signed(&key)?.into());
@@ -73,7 +73,7 @@ impl Authority {
                 true => &["localhost", "127.0.0.1", "::1"][..],
                 false => &[name.as_str()],
             };
-            let (key, mut params) = (KeyPair::generate()?, parameters(names, "agent-run gateway")?);
+            let (key, mut params) = (new_key()?, parameters(names, "agent-run gateway")?);
             params.use_authority_key_identifier_extension = true;
             params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
             let chain = vec![params.signed_by(&key, &self.issuer)?.into()];
@@ -133,6 +133,11 @@ impl Authority {
 )]
 fn provider() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
+}
+
+/// P-256 signs many times faster than the default curve, and a leaf's key signs in every handshake.
+fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
 }
 
 /// Valid from yesterday, for a year.

@@ -7,7 +7,7 @@ use super::{Bench, scale};
 const SIZES: [usize; 2] = [2_000, 20_000];
 
 /// A fresh record, with one run under `--review` that changes or is denied `$N` files, half each.
-const PREPARE: &str = r#"rm -rf ~/.local/state src ~/data; mkdir src
+const PREPARE: &str = r#"rm -rf ~/.local/state agent-run.toml src ~/data; mkdir src
     python3 -c "
 import pathlib, sys
 for top in 'src', '../data':
@@ -19,7 +19,7 @@ for top in 'src', '../data':
 import contextlib, pathlib
 for path in pathlib.Path('src').glob('*/*'):
     with contextlib.suppress(PermissionError), path.open('a') as file:
-        file.write('another\n')" 2>/dev/null
+        file.write('another\n')"
     seq -f '{"jsonrpc":"2.0","id":%g,"method":"tools/call","params":{"name":"a"}}' $N >~/calls"#;
 
 /// In an order in which each leaves the next its job.
@@ -29,7 +29,7 @@ const COMMANDS: [&str; 11] = [
     "log verify",
     "report -o -",
     "replay default",
-    "learn",
+    "learn --from",
     "diff",
     "apply",
     "check ~/rules.toml",
