@@ -52,7 +52,7 @@ const WORKLOADS: [(&str, &str, &str); 10] = [
         "npm install",
         PACKAGE,
         "rm -rf app; mkdir app; cd app; echo {} >package.json
-        npm install --offline --no-audit --no-fund --cache .cache ../npm.tgz",
+        npm install --offline --no-audit --no-fund --no-update-notifier --cache .cache ../npm.tgz",
     ),
     (
         "Python imports",

@@ -175,7 +175,8 @@ impl Caller<'_> {
         let (parent, name) = match trimmed.iter().rposition(|byte| *byte == b'/') {
             _ if bytes.is_empty() => return Err(Errno::NOENT.into()),
             _ if trimmed.is_empty() => (bytes, bytes),
-            Some(slash) => bytes.split_at(slash + 1),
+            // With no slash at its end, the parent's path may be its own resolution.
+            Some(slash) => (&bytes[..slash.max(1)], &bytes[slash + 1..]),
             None => (&b""[..], bytes),
         };
         let name = OsStr::from_bytes(name);
