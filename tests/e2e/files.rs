@@ -428,3 +428,17 @@ fn built_in_names_do_not_match_above_the_workspace() {
 fn a_file_that_has_lost_its_first_name_is_still_the_agents() {
     Lab::new().python("import os\nfd = os.open('a', os.O_CREAT | os.O_WRONLY)\nos.link('a', 'b'); os.unlink('a'); os.fchmod(fd, 0o600)");
 }
+
+#[test]
+fn the_host_sees_no_open_of_a_denied_file() {
+    use rustix::fs::inotify::{CreateFlags, WatchFlags, add_watch, init};
+    let lab = Lab::new();
+    let [denied, allowed] = ["a/.env", "a/other"].map(|name| {
+        lab.write(name, "");
+        let watch = init(CreateFlags::NONBLOCK).unwrap();
+        add_watch(&watch, lab.path(name), WatchFlags::OPEN).map(|_| watch).unwrap()
+    });
+    lab.works("ln -s a/.env link; no cat a/.env; no cat ./a/../a/.env; no cat link; no cat $PWD/a/.env; cat a/other");
+    let was_opened = |watch| rustix::io::read(watch, &mut [0; 256]).is_ok();
+    assert!(was_opened(&allowed) && !was_opened(&denied));
+}

@@ -322,3 +322,20 @@ fn connections_chain_through_the_hosts_proxy() {
         );
     });
 }
+
+#[test]
+fn a_download_goes_on_past_urgent_data() {
+    let server = Server::raw(|mut stream| {
+        stream.write_all(&vec![0; 6 << 20])?;
+        rustix::net::send(&stream, b"!", rustix::net::SendFlags::OOB)?;
+        stream.write_all(b"end")?;
+        stream.read(&mut [0]).map(drop)
+    });
+    let lab = Lab::with_policy(&format!("net.allow = ['localhost:{}']", server.port));
+    let fetch = format!(
+        "busybox timeout 20 head -c {} </dev/tcp/127.0.0.1/{} | tail -c 3",
+        (6 << 20) + 3,
+        server.port
+    );
+    assert_eq!(lab.cli(&["--", "bash", "-c", &fetch]).ok(), "end");
+}

@@ -147,6 +147,16 @@ fn paths_are_normalised_before_they_are_judged() {
 }
 
 #[test]
+fn what_is_percent_encoded_in_a_rule_is_no_wildcard() {
+    let (lab, _site) = site(
+        "net.allow = ['GET api.test:PORT/{a%2A,x/**}']\nnet.deny = ['GET api.test/x/%5Bid%5D']",
+    );
+    let script =
+        format!("{STATUS}; for path in a%2A x/i ab x/%5Bid%5D; do status https://$API/$path; done");
+    assert_eq!(lab.works(&script), "200 200 403 403 ");
+}
+
+#[test]
 fn ambiguous_framing_and_other_protocols_are_refused() {
     let (lab, site) = site("net.allow = ['POST api.test:PORT/**']");
     lab.python(

@@ -14,6 +14,7 @@ use crate::{bundle, initramfs, systemd};
 
 const DIRECTORY: &str = "target/vm";
 const VERDICT: &str = "agent-run-vm: exit ";
+const DECIDERS: [&str; 3] = ["ebpf", "daemon", "broker"];
 const MINUTES: u32 = 30;
 
 #[derive(clap::Args)]
@@ -22,7 +23,7 @@ pub struct Options {
     #[arg(long, default_values = ["6.12", "6.1"])]
     kernel: Vec<String>,
     /// `daemon` boots systemd on the first kernel, and tests the host install
-    #[arg(long, default_values = ["ebpf", "daemon", "broker"])]
+    #[arg(long, default_values = DECIDERS, value_parser = DECIDERS)]
     decider: Vec<String>,
     /// Run this shell command in place of the suite; the bundle is on its PATH
     #[arg(long)]
@@ -51,7 +52,10 @@ struct Guest<'a> {
 /// Runs `script` as root on Linux 6.12: by the clock, then by instructions.
 pub fn bench(script: &str) -> Result<()> {
     for count_instructions in [false, true] {
-        println!("{}", if count_instructions { "Instructions, in thousands:" } else { "Microseconds:" });
+        println!(
+            "{}",
+            if count_instructions { "Instructions, in thousands:" } else { "Microseconds:" }
+        );
         test(&Options {
             kernel: vec!["6.12".into()],
             decider: vec!["ebpf".into()],

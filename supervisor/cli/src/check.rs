@@ -62,9 +62,7 @@ pub fn check(options: &Options, target: Option<String>, all: bool) -> Result<i32
             "FAILED {}: expected {wanted}, got {got}: {}",
             test.rule.origin, test.rule.text
         ))?;
-        for line in explanation(&answer.rule, &answer.reason, answer.fix.as_deref()) {
-            output.line(format!("    {line}"))?;
-        }
+        output.lines(explanation(4, &answer.rule, &answer.reason, answer.fix.as_deref()))?;
     }
     output.line(format!(
         "{}: {}, {} of {} met, {}",

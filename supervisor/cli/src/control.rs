@@ -161,11 +161,8 @@ pub fn approvals(options: &Options) -> Result<i32> {
             .always
             .iter()
             .flat_map(|lines| lines.lines())
-            .map(|line| format!("--always adds: {line}"));
-        explanation(rule, reason, None)
-            .into_iter()
-            .chain(always)
-            .try_for_each(|line| output.line(format!("        {line}")))?;
+            .map(|line| format!("        --always adds: {line}"));
+        output.lines(explanation(8, rule, reason, None).into_iter().chain(always))?;
     }
     output.finish(true)
 }
@@ -188,7 +185,7 @@ pub fn answer(options: &Options, id: &str, answer: Answer) -> Result<i32> {
         output.json(&json!({ "question": question, "answer": answer, "note": obeyed.note }))?;
     } else {
         output.line(format!("{done} {} {}", question.verb(), question.target))?;
-        obeyed.note.into_iter().try_for_each(|note| output.line(note))?;
+        output.lines(obeyed.note)?;
     }
     output.finish(true)
 }

@@ -51,7 +51,7 @@ pub fn import(options: &Options, Import { file, profile, partial }: Import) -> R
     }
     // A redirection would otherwise leave a policy that is too wide, whatever the status.
     if is_accepted {
-        imported.policy.lines().try_for_each(|line| output.line(line))?;
+        output.lines(imported.policy.lines())?;
     }
     output.finish(is_accepted)
 }

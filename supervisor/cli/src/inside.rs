@@ -70,10 +70,7 @@ fn latest(untold: bool) -> Result<Vec<Denial>> {
 }
 
 fn lines(Denial { action, target, rule, reason, fix }: &Denial) -> Vec<String> {
-    let beneath = explanation(rule, reason, fix.as_deref()).into_iter();
-    std::iter::once(format!("deny {action} {target}"))
-        .chain(beneath.map(|it| format!("    {it}")))
-        .collect()
+    [vec![format!("deny {action} {target}")], explanation(4, rule, reason, fix.as_deref())].concat()
 }
 
 pub fn denials(options: &Options) -> Result<i32> {
@@ -85,7 +82,7 @@ pub fn denials(options: &Options) -> Result<i32> {
             "nothing has been denied; for a file that seems missing, try `agent-run why read PATH`",
         )?;
     } else {
-        denials.iter().flat_map(lines).try_for_each(|line| output.line(line))?;
+        output.lines(denials.iter().flat_map(lines))?;
     }
     output.finish(true)
 }

@@ -17,7 +17,7 @@ use serde_json::json;
 
 use crate::args::Options;
 use crate::output::{Output, count, tell};
-use crate::run::confine;
+use crate::run::{conclude, confine};
 use crate::select::one_run;
 use crate::setting::recipe;
 use crate::source::Source;
@@ -68,14 +68,13 @@ pub fn learn(options: &Options, learn: Learn) -> Result<i32> {
             let mut open = base.clone();
             open.selection.learning = true;
             let outcome = confine(options, open, learn.words, false)?;
-            (Some(outcome.id), outcome.ending.status())
+            (Some(outcome.id.clone()), conclude(options, &outcome)?)
         }
     };
     let mut source = Source::open(options)?;
     let run = one_run(options, &mut source, run.as_deref())?;
-    let here = base.context.workspace.to_string_lossy();
     ensure!(
-        run.start.workspace == here,
+        agent_run_recorder::path_of(&run.start.workspace) == base.context.workspace,
         "that run's workspace is {}; learn from it there",
         run.start.workspace
     );
@@ -118,7 +117,7 @@ pub fn learn(options: &Options, learn: Learn) -> Result<i32> {
         let mut output = Output::new();
         match options.json {
             true => output.json(&json!({ "lines": lesson.lines, "withheld": Vec::from_iter(lesson.withheld.keys()) }))?,
-            false => lesson.sections().trim_start().lines().try_for_each(|line| output.line(line))?,
+            false => output.lines(lesson.sections().trim_start().lines())?,
         }
         output.flush()?;
         said.push(

@@ -26,7 +26,7 @@ mod source;
 mod top;
 mod why;
 
-use std::io::{ErrorKind, Write};
+use std::io::Write;
 use std::process::ExitCode;
 
 use agent_run_daemon::protocol::{Answer, Order};
@@ -94,8 +94,7 @@ fn dispatch(Arguments { options, command, words }: Arguments) -> anyhow::Result<
 }
 
 fn complain(error: &anyhow::Error) -> i32 {
-    // Whoever was reading has seen all that they wanted.
-    if error.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) {
+    if output::is_reader_gone(error) {
         return 0;
     }
     let text = match error.downcast_ref::<agent_run_policy::Error>() {

@@ -1,18 +1,55 @@
 //! Writing to standard output. Every line is made inert first, whoever chose its text.
 
+use std::io::ErrorKind::BrokenPipe;
 use std::io::{self, BufWriter, IsTerminal, StdoutLock, Write};
 
 use agent_run_policy::{is_unsafe, printable};
 
-pub struct Output(BufWriter<StdoutLock<'static>>);
+/// Whoever was reading has seen all that they wanted. Any other broken pipe is a failure.
+#[derive(Debug, thiserror::Error)]
+#[error("standard output is closed")]
+struct ReaderGone;
+
+pub fn is_reader_gone(error: &anyhow::Error) -> bool {
+    let inner = error.downcast_ref::<io::Error>().and_then(io::Error::get_ref);
+    inner.is_some_and(|it| it.is::<ReaderGone>())
+}
+
+fn mark(error: io::Error) -> io::Error {
+    if error.kind() == BrokenPipe { io::Error::new(BrokenPipe, ReaderGone) } else { error }
+}
+
+struct Stdout(StdoutLock<'static>);
+
+impl Write for Stdout {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes).map_err(mark)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush().map_err(mark)
+    }
+}
+
+pub struct Output(BufWriter<Stdout>);
 
 impl Output {
     pub fn new() -> Output {
-        Output(BufWriter::new(io::stdout().lock()))
+        Output(BufWriter::new(Stdout(io::stdout().lock())))
     }
 
     pub fn line(&mut self, text: impl AsRef<str>) -> io::Result<()> {
         writeln!(self.0, "{}", printable(text.as_ref().trim_end()))
+    }
+
+    pub fn lines(&mut self, lines: impl IntoIterator<Item = impl AsRef<str>>) -> io::Result<()> {
+        lines.into_iter().try_for_each(|line| self.line(line))
+    }
+
+    /// A whole file of our own making, which is inert already.
+    pub fn document(mut self, content: &[u8]) -> anyhow::Result<i32> {
+        self.0.write_all(content)?;
+        self.finish(true)
     }
 
     /// A line of someone's file, which keeps its tabs and the spaces at its end.
@@ -47,7 +84,7 @@ impl Output {
                 .map(|(cell, width)| format!("{cell:0$}  ", width.min(200)))
                 .collect::<String>()
         };
-        rows.iter().try_for_each(|row| self.line(line(row)))
+        self.lines(rows.iter().map(line))
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
@@ -81,9 +118,12 @@ pub fn colour() -> bool {
 }
 
 /// The lines that explain a verdict, to go beneath it.
-pub fn explanation(rule: &str, reason: &str, fix: Option<&str>) -> Vec<String> {
+pub fn explanation(indent: usize, rule: &str, reason: &str, fix: Option<&str>) -> Vec<String> {
     let fixes = fix.into_iter().flat_map(str::lines).map(|line| format!("to allow it: {line}"));
-    std::iter::once(format!("{rule}: {reason}")).chain(fixes).collect()
+    std::iter::once(format!("{rule}: {reason}"))
+        .chain(fixes)
+        .map(|line| format!("{:indent$}{line}", ""))
+        .collect()
 }
 
 pub fn count(number: impl Into<u64>, noun: &str) -> String {

@@ -32,6 +32,11 @@ pub fn run(options: &Options, command: Vec<OsString>, mcp: bool) -> Result<i32> 
         // No command can end us by this signal, which we pass on. The unit is told not to restart after it.
         _ = SigSet::from(SIGTERM).thread_unblock().and_then(|()| raise(SIGTERM));
     }
+    conclude(options, &outcome)
+}
+
+/// Deals with the changes that the run has held, if any, and returns its status.
+pub fn conclude(options: &Options, outcome: &Outcome) -> Result<i32> {
     let fate = match outcome.ending.status() {
         0 if options.apply_on_success => Fate::Apply,
         _ if options.apply_on_success => Fate::Discard,
@@ -94,11 +99,7 @@ fn summary(Outcome { id, summary, .. }: &Outcome) -> Vec<String> {
         let times = if *count > 1 { format!(" ({count} times)") } else { String::new() };
         let audited = if first.enforced { "" } else { " (let through)" };
         lines.push(format!("  {} {}{more}{times}{audited}", first.action, &first.target[..cut]));
-        lines.extend(
-            explanation(&first.rule, &first.reason, first.fix.as_deref())
-                .iter()
-                .map(|line| format!("      {line}")),
-        );
+        lines.extend(explanation(6, &first.rule, &first.reason, first.fix.as_deref()));
     }
     if summary.denials.len() > MAX_LISTED {
         lines.push("  and more".into());

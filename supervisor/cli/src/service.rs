@@ -42,9 +42,7 @@ pub fn perform(options: &Options, task: Task) -> Result<i32> {
             for (name, text) in Declaration::read(&file)?.units(&std::env::current_exe()?)? {
                 match options.json {
                     true => output.json(&json!({ "name": name, "text": text }))?,
-                    false => format!("# {name}\n{text}\n")
-                        .lines()
-                        .try_for_each(|line| output.line(line))?,
+                    false => output.lines(format!("# {name}\n{text}\n").lines())?,
                 }
             }
         }
@@ -106,9 +104,14 @@ fn clear(name: &str) -> Result<()> {
     systemctl(&["stop", &format!("agent-run-{name}@*.service")])?;
     let files = units::files(name).map(|file| Path::new(UNITS).join(file));
     files.iter().filter(|file| file.exists()).try_for_each(fs::remove_file)?;
-    let kept =
-        (1..=u8::MAX).map(|instance| PathBuf::from(format!("/run/agent-run-{name}.{instance}")));
-    Ok(kept.filter(|it| it.exists()).try_for_each(fs::remove_dir_all)?)
+    let kept = (1..=u8::MAX).map(|instance| units::runtime_directory(name, instance));
+    for directory in kept {
+        _ = fs::remove_file(directory.with_added_extension("failures"));
+        if directory.exists() {
+            fs::remove_dir_all(directory)?;
+        }
+    }
+    Ok(())
 }
 
 fn number_in(path: &Path) -> Option<u64> {
@@ -135,7 +138,7 @@ fn back_off(first: u64, most: u64) -> Result<()> {
 
 fn checked(options: &Options, instance: u8, failures: u64) -> Result<()> {
     let name = options.name.as_ref().context("this is for systemd to run")?;
-    let path = PathBuf::from(format!("/run/agent-run-{name}.{instance}.failures"));
+    let path = units::runtime_directory(name, instance).with_added_extension("failures");
     // A restart would undo a pause, and a paused run cannot pass.
     let is_paused = || {
         let live = Source::open(options)

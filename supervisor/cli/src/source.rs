@@ -111,7 +111,7 @@ impl Source {
                 let mut wire =
                     Wire::to_supervisor(directory, run).ok().context("it is not running")?;
                 wire.stream().set_read_timeout(Some(order.patience()))?;
-                order.reach(wire.peer()?.0, |sent| ask(&mut wire, sent))
+                order.reach(wire.peer()?.pid, |sent| ask(&mut wire, sent))
             }
         }
     }

@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use ratatui::Frame;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
-use ratatui::layout::{Constraint, Layout};
+use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Style, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{Block, Borders, Paragraph, Row, Table, TableState, Wrap};
@@ -157,7 +157,6 @@ impl Top {
 
     fn draw(&self, frame: &mut Frame) {
         let questions = self.questions();
-        let titled = |title: String| Block::new().borders(Borders::TOP).title(title);
         let asking = if questions.is_empty() {
             0
         } else {
@@ -172,6 +171,21 @@ impl Top {
         ])
         .areas(frame.area());
 
+        self.draw_runs(frame, runs);
+        draw_questions(frame, asked, &questions);
+        self.draw_events(frame, events);
+        let said = match &self.armed {
+            Some((.., what)) => format!("Enter to {what}"),
+            None if self.remark.is_empty() => KEYS.into(),
+            None => self.remark.clone(),
+        };
+        frame.render_widget(
+            Paragraph::new(printable(said)).wrap(Wrap { trim: false }).block(titled(String::new())),
+            bottom,
+        );
+    }
+
+    fn draw_runs(&self, frame: &mut Frame, runs: Rect) {
         let rows = self.live.iter().map(|live| {
             let mut cells = row(live);
             cells[6] =
@@ -190,25 +204,9 @@ impl Top {
             runs,
             &mut TableState::new().with_selected(self.position()),
         );
+    }
 
-        let lines = questions.iter().enumerate().map(|(at, it)| {
-            let left = clock(it.expires.duration_since(Timestamp::now()).as_secs());
-            let line = Line::from(printable(format!(
-                "{} {left:>6} run {} {} asks to {} {}",
-                it.id,
-                it.run,
-                it.program,
-                it.verb(),
-                it.target
-            )));
-            if at == 0 { line.bold() } else { line }
-        });
-        let asking = Paragraph::new(Vec::from_iter(lines)).wrap(Wrap { trim: false });
-        frame.render_widget(
-            asking.block(titled(format!("Questions ({}) ", questions.len()))),
-            asked,
-        );
-
+    fn draw_events(&self, frame: &mut Frame, events: Rect) {
         let (zone, room) = (TimeZone::system(), usize::from(events.height.saturating_sub(1)));
         let lines = self.events.iter().skip(self.events.len().saturating_sub(room)).map(|it| {
             let line = Line::from(printable(format!(
@@ -222,15 +220,26 @@ impl Top {
             Paragraph::new(Vec::from_iter(lines)).block(titled("Events ".into())),
             events,
         );
-
-        let said = match &self.armed {
-            Some((.., what)) => format!("Enter to {what}"),
-            None if self.remark.is_empty() => KEYS.into(),
-            None => self.remark.clone(),
-        };
-        frame.render_widget(
-            Paragraph::new(printable(said)).wrap(Wrap { trim: false }).block(titled(String::new())),
-            bottom,
-        );
     }
+}
+
+fn draw_questions(frame: &mut Frame, asked: Rect, questions: &[&Question]) {
+    let lines = questions.iter().enumerate().map(|(at, it)| {
+        let left = clock(it.expires.duration_since(Timestamp::now()).as_secs());
+        let line = Line::from(printable(format!(
+            "{} {left:>6} run {} {} asks to {} {}",
+            it.id,
+            it.run,
+            it.program,
+            it.verb(),
+            it.target
+        )));
+        if at == 0 { line.bold() } else { line }
+    });
+    let asking = Paragraph::new(Vec::from_iter(lines)).wrap(Wrap { trim: false });
+    frame.render_widget(asking.block(titled(format!("Questions ({}) ", questions.len()))), asked);
+}
+
+fn titled(title: String) -> Block<'static> {
+    Block::new().borders(Borders::TOP).title(title)
 }

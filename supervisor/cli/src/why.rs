@@ -71,9 +71,12 @@ pub fn why(options: &Options, question: Why, program: Option<PathBuf>) -> Result
             verdict.name(),
             if enforced { "" } else { " (audit mode lets it through)" }
         ))?;
-        for line in explanation(&judgement.rule, &judgement.reason, judgement.fix.as_deref()) {
-            output.line(format!("    {line}"))?;
-        }
+        output.lines(explanation(
+            4,
+            &judgement.rule,
+            &judgement.reason,
+            judgement.fix.as_deref(),
+        ))?;
         for it in &later {
             output.line(format!("    {}: {} {}", it.rule, it.verdict().name(), it.reason))?;
         }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 
 use crate::process;
 
-pub const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
+pub(crate) const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
 
 /// Begins the name of a cgroup that a supervisor makes for itself. Its process id follows.
 pub const OWN_PREFIX: &str = "agent-run-";
@@ -112,6 +112,10 @@ impl Cgroup {
     }
 
     /// Returns once every process has stopped, or has had a second to.
+    pub fn is_asked_to_freeze(&self) -> bool {
+        self.get("cgroup.freeze").trim() == "1"
+    }
+
     pub fn freeze(&self, frozen: bool) -> Result<()> {
         self.set("cgroup.freeze", u8::from(frozen))?;
         for _ in (0..1000).take_while(|_| frozen && self.counter("cgroup.events", "frozen") == 0) {

@@ -11,4 +11,4 @@ pub mod units;
 mod wire;
 
 pub use service::{Endpoint, Settings, serve, unload};
-pub use wire::{ControlSocket, Refused, Wire, socket_path};
+pub use wire::{ControlSocket, Refused, Wire};

@@ -50,16 +50,16 @@ fn at_control_socket<T>(
 }
 
 /// The other side's answer was an error. Any other failure is the connection's.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Refused(pub String);
 
-impl std::fmt::Display for Refused {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
+/// The other side of a connection, as the kernel vouches.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    pub pid: u32,
+    pub uid: u32,
 }
-
-impl std::error::Error for Refused {}
 
 #[derive(Serialize, Deserialize)]
 struct Envelope<R> {
@@ -87,7 +87,7 @@ impl Wire {
             }
             stream => stream.and_then(Wire::new).context("cannot reach the daemon")?,
         };
-        let is_roots = wire.peer()?.1 == 0;
+        let is_roots = wire.peer()?.uid == 0;
         ensure!(is_roots, "{} is not root's, so it is not the daemon's", socket_path().display());
         Ok(Some(wire))
     }
@@ -106,13 +106,12 @@ impl Wire {
         self.stream().try_clone().and_then(Wire::new)
     }
 
-    /// The other side's process and user, as the kernel vouches.
-    pub fn peer(&self) -> io::Result<(u32, u32)> {
+    pub fn peer(&self) -> io::Result<Peer> {
         let peer = nix::sys::socket::getsockopt(
             self.stream(),
             nix::sys::socket::sockopt::PeerCredentials,
         )?;
-        Ok((peer.pid() as u32, peer.uid()))
+        Ok(Peer { pid: peer.pid() as u32, uid: peer.uid() })
     }
 
     pub fn send(&mut self, request: &Request) -> io::Result<()> {

@@ -10,9 +10,8 @@ use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{RData, Record, RecordType};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
-use tokio::sync::Semaphore;
 
-use crate::{Gateway, lock};
+use crate::{Gateway, lock, serve_each};
 
 const TIME_TO_LIVE: u32 = 3600;
 const MAX_STREAMS: usize = 32;
@@ -32,23 +31,15 @@ impl Gateway {
     }
 
     pub async fn serve_dns_streams(self: Arc<Self>, listener: TcpListener) {
-        let places = Arc::new(Semaphore::new(MAX_STREAMS));
-        while let Ok(place) = places.clone().acquire_owned().await
-            && let Ok((stream, _)) = listener.accept().await
-        {
-            let gateway = self.latest();
-            tokio::spawn(async move {
-                _ = tokio::time::timeout(STREAM_LIFETIME, gateway.serve_stream(stream)).await;
-                drop(place);
-            });
-        }
+        let accept = || async { Ok(self.clone().serve_stream(listener.accept().await?.0)) };
+        serve_each(MAX_STREAMS, STREAM_LIFETIME, accept).await
     }
 
-    async fn serve_stream(&self, mut stream: TcpStream) -> io::Result<()> {
+    async fn serve_stream(self: Arc<Self>, mut stream: TcpStream) -> io::Result<()> {
         loop {
             let mut query = vec![0; stream.read_u16().await?.into()];
             stream.read_exact(&mut query).await?;
-            let answer = self.answer(&query).ok_or(io::ErrorKind::InvalidData)?;
+            let answer = self.latest().answer(&query).ok_or(io::ErrorKind::InvalidData)?;
             stream.write_all(&[&(answer.len() as u16).to_be_bytes()[..], &answer].concat()).await?;
         }
     }

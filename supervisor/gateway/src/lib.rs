@@ -22,6 +22,7 @@ mod proxy;
 mod referee;
 mod relay;
 mod secrets;
+mod serve;
 mod shared;
 mod sieve;
 mod sniff;
@@ -29,6 +30,7 @@ mod splice;
 mod sse;
 mod stand_in;
 mod tls;
+mod visitors;
 
 use std::collections::HashSet;
 use std::net::SocketAddr;
@@ -49,6 +51,7 @@ pub use mcp::{McpCall, McpMessage, McpServer};
 pub use referee::Referee;
 pub use relay::relay;
 pub use secrets::Secrets;
+pub use visitors::serve_each;
 
 use authority::Authority;
 use meter::Meters;

@@ -189,8 +189,10 @@ impl Secrets {
 
     async fn current(&self, held: &Held) -> Result<String> {
         let _turn = held.renewal.lock().await;
-        let (age, refused) =
-            Some(lock(&held.value)).map(|it| (it.read.elapsed(), it.refused)).unwrap_or_default();
+        let (age, refused) = {
+            let value = lock(&held.value);
+            (value.read.elapsed(), value.refused)
+        };
         if held.secret.ttl.is_some_and(|ttl| age >= ttl) || (refused && age >= MIN_AGE) {
             let (secret, policy) = (held.secret.clone(), self.policy.clone());
             let fetching = tokio::time::timeout(

@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use rustix::net::{RecvFlags, recv};
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
@@ -32,8 +33,7 @@ pub async fn splice(from: &TcpStream, to: &TcpStream, arrived: impl Fn(usize)) -
     _ = fcntl_setpipe_size(&inlet, PIPE_SIZE);
     loop {
         // The pipe is empty here, so only the socket can make this wait.
-        let taking =
-            from.async_io(Interest::READABLE, || shift(from.as_fd(), inlet.as_fd(), PIPE_SIZE));
+        let taking = from.async_io(Interest::READABLE, || take(from.as_fd(), inlet.as_fd()));
         let mut held = timeout(LULL, taking).await.unwrap_or(Ok(0))?;
         if held == 0 {
             return Ok(Flow::Paused);
@@ -48,6 +48,16 @@ pub async fn splice(from: &TcpStream, to: &TcpStream, arrived: impl Fn(usize)) -
         }
         // A piece is large, and the other connections wait for each.
         tokio::task::yield_now().await;
+    }
+}
+
+/// 0 at the end, and at urgent data, which only a read can pass.
+fn take(socket: BorrowedFd, pipe: BorrowedFd) -> io::Result<usize> {
+    match shift(socket, pipe, PIPE_SIZE) {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+            Ok(recv(socket, &mut [0], RecvFlags::PEEK).map(|_| 0)?)
+        }
+        taken => taken,
     }
 }
 

@@ -3,10 +3,10 @@
 use std::ffi::OsStr;
 use std::path::Path;
 
-use agent_run_policy::Context;
+use agent_run_policy::{Context, Key};
 use anyhow::Result;
 
-use crate::draft::{Draft, List};
+use crate::draft::Draft;
 use crate::node::Node;
 use crate::path::{Tree, literal};
 use crate::{command, srt};
@@ -41,9 +41,9 @@ pub fn convert(root: &Node, file: &Path, context: &Context, draft: &mut Draft) -
     let Bases { sandbox: base, rules } = Bases::of(file, context)?;
     srt::sandbox(&sandbox, &base, context, draft)?;
     srt::allow_write(&sandbox, &Tree::new("."), draft);
-    draft.add(List::Readonly, ["**/.claude"]);
+    draft.add(Key::Readonly, ["**/.claude"]);
     if sandbox.get("credentials").get("preset").choice(&["standard", "none"])? != Some("none") {
-        draft.add(List::Deny, [STORES, "~/.claude/.credentials.json"]);
+        draft.add(Key::Deny, [STORES, "~/.claude/.credentials.json"]);
     }
     for item in permissions.get("additionalDirectories").items()? {
         srt::allow_write(&item, &Tree::new(item.text()?), draft);
@@ -101,12 +101,11 @@ const NOT_ASKED: &str = "denied, not asked about";
 fn listed_paths(files: &Node, base: &Tree, draft: &mut Draft) -> Result<()> {
     for key in ["allow", "ask", "deny"] {
         for item in files.get(key).items()? {
-            let list =
-                if *item.get("access").value == "write" { List::Readonly } else { List::Deny };
+            let list = if *item.get("access").value == "write" { Key::Readonly } else { Key::Deny };
             for path in subjects(&item, "path")? {
                 let tree = base.resolve(path.text()?);
                 match key {
-                    "allow" if list == List::Readonly || !item.get("access").is_set() => {
+                    "allow" if list == Key::Readonly || !item.get("access").is_set() => {
                         srt::allow_write(&path, &tree, draft)
                     }
                     "allow" => draft.narrow(&path, "not granted"),
@@ -187,7 +186,7 @@ fn restrict(item: &Node, asks: bool, base: &Tree, draft: &mut Draft) -> Result<(
             if !tree.to_string().contains('/') && !path.starts_with(['/', '~']) {
                 tree = Tree::new("**").join(&tree.to_string());
             }
-            let list = if tool == "Read" { List::Deny } else { List::Readonly };
+            let list = if tool == "Read" { Key::Deny } else { Key::Readonly };
             srt::restrict(list, item, &tree, draft);
             asks.then(|| draft.narrow(item, NOT_ASKED));
         }
@@ -198,13 +197,11 @@ fn restrict(item: &Node, asks: bool, base: &Tree, draft: &mut Draft) -> Result<(
         ("Bash", Some(pattern)) => {
             let pattern = pattern.strip_suffix(":*").unwrap_or(pattern);
             match command::restriction(pattern) {
-                Some(entry) => {
-                    draft.add(if asks { List::ExecAsk } else { List::ExecDeny }, [entry])
-                }
+                Some(entry) => draft.add(if asks { Key::ExecAsk } else { Key::ExecDeny }, [entry]),
                 None => draft.lose(item, "it is not a program, then plain words"),
             }
         }
-        (tool, None) => draft.add(if asks { List::ToolAsk } else { List::ToolDeny }, tools(tool)),
+        (tool, None) => draft.add(if asks { Key::ToolAsk } else { Key::ToolDeny }, tools(tool)),
         _ => draft.lose(item, "agent-run has nothing like this rule"),
     }
     Ok(())

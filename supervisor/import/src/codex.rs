@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use agent_run_policy::Context;
+use agent_run_policy::{Context, Key};
 use anyhow::{Result, bail, ensure};
 
-use crate::draft::{Draft, List};
+use crate::draft::Draft;
 use crate::host;
 use crate::nesting::{self, Step};
 use crate::node::{MAX_ITEMS, Node};
@@ -91,7 +91,7 @@ fn the_rest(root: &Node, draft: &mut Draft) -> Result<()> {
     let environment = root.get("shell_environment_policy");
     let filters = environment.others("set ignore_default_excludes experimental_use_profile")?;
     if filters.iter().any(|it| *it.value != "all") {
-        draft.add(List::EnvPass, ["!*"]);
+        draft.add(Key::EnvPass, ["!*"]);
         draft.narrow(environment, "no variable is passed; add those that you need to env.pass");
     }
     Ok(())
@@ -212,23 +212,23 @@ impl<'a> Profile<'a> {
             true => draft.keep_usual_reads(),
             false => draft.withdraw_reads(),
         }
-        draft.add(List::Read, read.iter().filter(|it| !it.is_root()).map(Tree::exactly));
+        draft.add(Key::Read, read.iter().filter(|it| !it.is_root()).map(Tree::exactly));
 
         draft.withdraw_writes();
         let write: Vec<_> = write.into_iter().filter(|it| !(is_closed && it.is_root())).collect();
-        draft.add(List::Write, write.iter().map(Tree::exactly));
+        draft.add(Key::Write, write.iter().map(Tree::exactly));
         read.retain(|it| !it.is_root() && !write.contains(it));
         for step in nesting::order(&read, &write, context) {
-            draft.list(List::Write).push(match step {
+            draft.list(Key::Write).push(match step {
                 Step::Close(tree) => format!("!{}", tree.exactly()),
                 Step::Reopen(tree) => tree.exactly(),
             });
         }
         let metadata = write.iter().flat_map(|tree| METADATA.map(|name| tree.join(name)));
-        draft.add(List::Readonly, metadata.filter(|it| !write.contains(it)).map(|it| it.exactly()));
+        draft.add(Key::Readonly, metadata.filter(|it| !write.contains(it)).map(|it| it.exactly()));
 
         let repositories = write.iter().filter_map(|tree| linked_repository(tree, context));
-        draft.add(List::Readonly, repositories.map(|it| it.exactly()));
+        draft.add(Key::Readonly, repositories.map(|it| it.exactly()));
 
         for step in nesting::order(&deny, &read, context) {
             if let Step::Reopen(tree) = step {
@@ -237,10 +237,10 @@ impl<'a> Profile<'a> {
         }
         for step in nesting::order(&deny, &write, context) {
             match step {
-                Step::Reopen(tree) => draft.add(List::Deny, [format!("!{}", tree.exactly())]),
-                Step::Close(tree) if tree.is_literal() => draft.add(List::Deny, [tree.exactly()]),
+                Step::Reopen(tree) => draft.add(Key::Deny, [format!("!{}", tree.exactly())]),
+                Step::Close(tree) if tree.is_literal() => draft.add(Key::Deny, [tree.exactly()]),
                 Step::Close(tree) => match tree.at_least(Syntax::Braces) {
-                    Some(entry) => draft.add(List::Deny, [entry]),
+                    Some(entry) => draft.add(Key::Deny, [entry]),
                     None => draft.lose(tree, "the glob cannot be converted"),
                 },
             }
@@ -271,7 +271,7 @@ impl<'a> Profile<'a> {
                 }
             }
         }
-        for entry in draft.list(List::NetAllow).iter_mut().filter(|_| self.only_reads) {
+        for entry in draft.list(Key::NetAllow).iter_mut().filter(|_| self.only_reads) {
             entry.insert_str(0, "GET,HEAD,OPTIONS ");
         }
         Ok(())

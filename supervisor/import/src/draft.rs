@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt::Display;
 
-use agent_run_policy::printable;
+use agent_run_policy::{Key, printable};
 use anyhow::Result;
 use serde_json::Value;
 
@@ -11,51 +11,9 @@ use crate::Imported;
 use crate::node::Node;
 use crate::path::Tree;
 
-/// A list of the policy. They are printed in this order.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum List {
-    Read,
-    Write,
-    Readonly,
-    Deny,
-    Cache,
-    ExecAllow,
-    ExecAsk,
-    ExecDeny,
-    NetAllow,
-    NetDeny,
-    EnvPass,
-    ContentDeny,
-    ToolAllow,
-    ToolAsk,
-    ToolDeny,
-}
-
-impl List {
-    fn place(self) -> (&'static str, &'static str) {
-        match self {
-            List::Read => ("files", "read"),
-            List::Write => ("files", "write"),
-            List::Readonly => ("files", "readonly"),
-            List::Deny => ("files", "deny"),
-            List::Cache => ("files", "cache"),
-            List::ExecAllow => ("exec", "allow"),
-            List::ExecAsk => ("exec", "ask"),
-            List::ExecDeny => ("exec", "deny"),
-            List::NetAllow => ("net", "allow"),
-            List::NetDeny => ("net", "deny"),
-            List::EnvPass => ("env", "pass"),
-            List::ContentDeny => ("content", "deny"),
-            List::ToolAllow => ("tools", "allow"),
-            List::ToolAsk => ("tools", "ask"),
-            List::ToolDeny => ("tools", "deny"),
-        }
-    }
-}
-
 #[derive(Default)]
 pub struct Draft {
-    lists: BTreeMap<List, Vec<String>>,
+    lists: BTreeMap<Key, Vec<String>>,
     /// By table and key. The top of the file is the table "".
     settings: BTreeMap<(String, String), Value>,
     lost: Vec<String>,
@@ -66,15 +24,15 @@ pub struct Draft {
 
 impl Draft {
     /// Once a list has been asked for it is printed, even if empty.
-    pub fn list(&mut self, list: List) -> &mut Vec<String> {
+    pub fn list(&mut self, list: Key) -> &mut Vec<String> {
         self.lists.entry(list).or_default()
     }
 
-    pub fn has(&self, list: List) -> bool {
+    pub fn has(&self, list: Key) -> bool {
         self.lists.get(&list).is_some_and(|it| !it.is_empty())
     }
 
-    pub fn add(&mut self, list: List, entries: impl IntoIterator<Item = impl Into<String>>) {
+    pub fn add(&mut self, list: Key, entries: impl IntoIterator<Item = impl Into<String>>) {
         entries.into_iter().for_each(|entry| self.list(list).push(entry.into()));
     }
 
@@ -84,19 +42,19 @@ impl Draft {
 
     /// Takes back all that `default` lets a run leave behind.
     pub fn withdraw_writes(&mut self) {
-        self.add(List::Write, ["!/"]);
-        self.add(List::Cache, ["!/"]);
+        self.add(Key::Write, ["!/"]);
+        self.add(Key::Cache, ["!/"]);
     }
 
     /// Takes back all that `default` shows of the host.
     pub fn withdraw_reads(&mut self) {
-        self.add(List::Read, ["!/"]);
+        self.add(Key::Read, ["!/"]);
         self.set("git", "identity", false);
     }
 
     /// For an original that lets everything be read.
     pub fn keep_usual_reads(&mut self) {
-        self.add(List::Read, ["."]);
+        self.add(Key::Read, ["."]);
         let why = "only the workspace, the system and toolchains; add other paths to files.read";
         self.narrow("reading", why);
     }
@@ -136,7 +94,7 @@ impl Draft {
         policy += "version = 1\n";
 
         let lists = self.lists.into_iter().map(|(list, entries)| {
-            let (table, key) = list.place();
+            let (table, key) = list.name().split_once('.').unwrap_or_default();
             (table.to_owned(), key.to_owned(), Value::from(distinct(entries)))
         });
         let settings = self.settings.into_iter().map(|((table, key), value)| (table, key, value));

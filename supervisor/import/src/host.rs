@@ -3,9 +3,10 @@
 use std::fmt::Display;
 use std::net::IpAddr;
 
+use agent_run_policy::Key;
 use agent_run_policy::net::HostName;
 
-use crate::draft::{Draft, List};
+use crate::draft::Draft;
 
 /// The entry that allows the same. Ours can say more, such as networks and sockets, and text that
 /// meant nothing to the original must not come to mean that.
@@ -31,14 +32,14 @@ pub fn restriction(text: &str) -> Option<Vec<String>> {
 impl Draft {
     pub fn allow_host(&mut self, what: impl Display, text: &str) {
         match grant(text) {
-            Some(entry) => self.add(List::NetAllow, [entry]),
+            Some(entry) => self.add(Key::NetAllow, [entry]),
             None => self.narrow(what, "not granted, since it is no host or `*.domain`"),
         }
     }
 
     pub fn deny_host(&mut self, what: impl Display, text: &str) {
         match restriction(text) {
-            Some(entries) => self.add(List::NetDeny, entries),
+            Some(entries) => self.add(Key::NetDeny, entries),
             None => self.lose(what, "it is no host or `*.domain`"),
         }
     }

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use agent_run_policy::Key;
 use anyhow::{Result, bail};
 
-use crate::draft::{Draft, List};
+use crate::draft::Draft;
 use crate::node::Node;
 use crate::ordered::{self, Action, Rule};
 use crate::path::Syntax;
@@ -87,10 +88,10 @@ pub fn convert(root: &Node, wanted: Option<&str>, draft: &mut Draft) -> Result<S
     ordered::convert(&rules, Syntax::Stars, draft);
     match (custom.unwrap_or(allows), ipc.unwrap_or(allows)) {
         (true, true) => {}
-        (true, false) => draft.add(List::ToolDeny, IPC_TOOLS),
+        (true, false) => draft.add(Key::ToolDeny, IPC_TOOLS),
         (false, ipc) => {
-            draft.add(List::ToolAllow, PLAIN_TOOLS);
-            draft.add(List::ToolAllow, IPC_TOOLS.into_iter().filter(|_| ipc));
+            draft.add(Key::ToolAllow, PLAIN_TOOLS);
+            draft.add(Key::ToolAllow, IPC_TOOLS.into_iter().filter(|_| ipc));
         }
     }
     if audits {

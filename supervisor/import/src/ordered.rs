@@ -1,6 +1,8 @@
 //! Rules of which the first that matches decides. Backwards, they are lists in which the last does.
 
-use crate::draft::{Draft, List};
+use agent_run_policy::Key;
+
+use crate::draft::Draft;
 use crate::path::{Syntax, Tree};
 use crate::{command, host};
 
@@ -91,7 +93,7 @@ impl<'a> Converter<'a> {
         }
         for rule in rules.iter().rev().filter(|it| it.is_about(Action::Read)) {
             is_open &= rule.allows;
-            self.add_path(List::Read, rule, is_open);
+            self.add_path(Key::Read, rule, is_open);
         }
     }
 
@@ -107,7 +109,7 @@ impl<'a> Converter<'a> {
             if !rule.is_about(Action::Write) || (rule.allows && rules[..at].iter().any(is_hidden)) {
                 continue;
             }
-            self.add_path(List::Write, rule, false);
+            self.add_path(Key::Write, rule, false);
             if rule.allows {
                 self.limit_to(Action::Read, "read", rule);
                 self.limit_to(Action::Delete, "deleted", rule);
@@ -125,13 +127,13 @@ impl<'a> Converter<'a> {
                 return;
             }
             if !rule.allows {
-                self.add_path(List::Write, rule, false);
+                self.add_path(Key::Write, rule, false);
             }
         }
     }
 
     /// `is_open`: whether the rules that come after this one allow everything anyway.
-    fn add_path(&mut self, list: List, rule: &Rule, is_open: bool) {
+    fn add_path(&mut self, list: Key, rule: &Rule, is_open: bool) {
         if rule.is_total() {
             return self.draft.add(list, ["."]);
         }
@@ -153,7 +155,7 @@ impl<'a> Converter<'a> {
     fn programs(&mut self) {
         let (is_open, rules) = self.about(Action::Exec);
         if !is_open {
-            self.draft.add(List::ExecAllow, ["!*"]);
+            self.draft.add(Key::ExecAllow, ["!*"]);
             self.draft.narrow("programs", "the agent is one too; add it to exec.allow");
         }
         for rule in rules.iter().filter(|it| it.is_about(Action::Exec)) {
@@ -162,12 +164,12 @@ impl<'a> Converter<'a> {
                 // A rule on files, and what cannot be read cannot be run.
             } else if !rule.allows {
                 match command::restriction(&rule.object) {
-                    Some(entry) => self.draft.add(List::ExecDeny, [entry]),
+                    Some(entry) => self.draft.add(Key::ExecDeny, [entry]),
                     None => self.draft.lose(&rule.name, "it is not a program, then plain words"),
                 }
             } else if !is_open {
                 match command::grant(&rule.object) {
-                    Some(entry) => self.draft.add(List::ExecAllow, [entry]),
+                    Some(entry) => self.draft.add(Key::ExecAllow, [entry]),
                     None => {
                         self.draft.narrow(&rule.name, "grants no program: that takes `NAME **`")
                     }
@@ -178,17 +180,17 @@ impl<'a> Converter<'a> {
 
     fn network(&mut self) {
         let (is_open, rules) = self.about(Action::Net);
-        self.draft.add(List::NetAllow, is_open.then_some("*:*"));
+        self.draft.add(Key::NetAllow, is_open.then_some("*:*"));
         for rule in rules.iter().rev().filter(|it| it.is_about(Action::Net)) {
             if rule.allows {
                 match url_grant(&rule.object) {
-                    Some(entry) => self.draft.add(List::NetAllow, [entry]),
+                    Some(entry) => self.draft.add(Key::NetAllow, [entry]),
                     None => self.draft.narrow(&rule.name, "grants no host: that takes `URL/**`"),
                 }
-            } else if !self.draft.list(List::NetAllow).is_empty() {
+            } else if self.draft.has(Key::NetAllow) {
                 match url_restriction(&rule.object) {
                     Some(entries) => {
-                        self.draft.add(List::NetAllow, entries.iter().map(|it| format!("!{it}")))
+                        self.draft.add(Key::NetAllow, entries.iter().map(|it| format!("!{it}")))
                     }
                     None => self.draft.lose(&rule.name, "it names no host to keep URLs from"),
                 }

@@ -2,12 +2,12 @@
 
 use std::net::IpAddr;
 
-use agent_run_policy::Context;
 use agent_run_policy::net::{Pattern, is_public};
+use agent_run_policy::{Context, Key};
 use anyhow::Result;
 use nix::sys::socket::SockaddrStorage;
 
-use crate::draft::{Draft, List};
+use crate::draft::Draft;
 use crate::host;
 use crate::nesting::{self, Step};
 use crate::node::Node;
@@ -51,13 +51,13 @@ pub fn conclude(root: &Node, base: &Tree, context: &Context, draft: &mut Draft) 
     let files = root.get("filesystem");
     let [closed, open] = ["denyRead", "allowRead"].map(|key| trees(&files.get(key), base));
     for tree in nesting::covered_writes(&closed?, &open?, &draft.writable, context) {
-        draft.add(List::Readonly, [tree.exactly()]);
+        draft.add(Key::Readonly, [tree.exactly()]);
         draft.narrow(tree, "read-only, as on Linux the original mounts an allowRead path so");
     }
     // It lets no name resolve to the host itself. We check only whether an address is public.
-    if draft.has(List::NetAllow) {
+    if draft.has(Key::NetAllow) {
         let own = nix::ifaddrs::getifaddrs()?.filter_map(|it| ip_of(&it.address?));
-        draft.add(List::NetDeny, own.filter(|ip| is_public(*ip)).map(|ip| format!("[{ip}]:*")));
+        draft.add(Key::NetDeny, own.filter(|ip| is_public(*ip)).map(|ip| format!("[{ip}]:*")));
     }
     Ok(())
 }
@@ -79,11 +79,11 @@ fn reads(files: &Node, base: &Tree, context: &Context, draft: &mut Draft) -> Res
         0 => draft.keep_usual_reads(),
         _ => draft.withdraw_reads(),
     }
-    draft.add(List::Read, open.iter().filter_map(|it| it.at_most(Syntax::Classes)));
+    draft.add(Key::Read, open.iter().filter_map(|it| it.at_most(Syntax::Classes)));
     for step in nesting::order(&closed, &open, context) {
         match step {
-            Step::Reopen(tree) => draft.add(List::Deny, [format!("!{}", tree.exactly())]),
-            Step::Close(tree) => restrict(List::Deny, files.get("denyRead"), tree, draft),
+            Step::Reopen(tree) => draft.add(Key::Deny, [format!("!{}", tree.exactly())]),
+            Step::Close(tree) => restrict(Key::Deny, files.get("denyRead"), tree, draft),
         }
     }
     Ok(())
@@ -95,12 +95,12 @@ fn writes(files: &Node, base: &Tree, draft: &mut Draft) -> Result<()> {
     for item in files.get("allowWrite").items()? {
         allow_write(&item, &base.resolve(item.text()?), draft);
     }
-    draft.add(List::Readonly, PROTECTED);
+    draft.add(Key::Readonly, PROTECTED);
     if files.get("allowGitConfig").flag()? != Some(true) {
-        draft.add(List::Readonly, ["**/.git/config"]);
+        draft.add(Key::Readonly, ["**/.git/config"]);
     }
     for item in files.get("denyWrite").items()? {
-        restrict(List::Readonly, &item, &base.resolve(item.text()?), draft);
+        restrict(Key::Readonly, &item, &base.resolve(item.text()?), draft);
     }
     Ok(())
 }
@@ -108,14 +108,14 @@ fn writes(files: &Node, base: &Tree, draft: &mut Draft) -> Result<()> {
 pub fn allow_write(item: &Node, tree: &Tree, draft: &mut Draft) {
     match tree.is_literal() {
         true => {
-            draft.add(List::Write, [tree.exactly()]);
+            draft.add(Key::Write, [tree.exactly()]);
             draft.writable.push(tree.clone());
         }
         false => draft.narrow(item, "not granted, as on Linux the original skips such a glob"),
     }
 }
 
-pub fn restrict(list: List, what: impl std::fmt::Display, tree: &Tree, draft: &mut Draft) {
+pub fn restrict(list: Key, what: impl std::fmt::Display, tree: &Tree, draft: &mut Draft) {
     match tree.at_least(Syntax::Classes) {
         // Brackets are a class, and also the name of a directory such as `[id]`.
         Some(entry) => draft.add(list, tree.at_least(Syntax::Stars).into_iter().chain([entry])),
@@ -133,7 +133,7 @@ fn network(network: &Node, draft: &mut Draft) -> Result<()> {
     for item in network.get("deniedResolvedAddresses").items()? {
         let entry = format!("[{}]:*", item.text()?);
         Pattern::parse(&entry).map_err(|_| item.expected("an address or a network"))?;
-        draft.add(List::NetDeny, [entry]);
+        draft.add(Key::NetDeny, [entry]);
     }
     draft.leave_out(network, "allowUnixSockets allowAllUnixSockets");
     Ok(())
@@ -151,14 +151,14 @@ fn credentials(root: &Node, base: &Tree, draft: &mut Draft) -> Result<()> {
     draft.lose_others(&credentials, "files envVars allowPlaintextInject preset")?;
     for file in credentials.get("files").items()? {
         let path = file.get("path");
-        restrict(List::Deny, &path, &base.resolve(path.text()?), draft);
+        restrict(Key::Deny, &path, &base.resolve(path.text()?), draft);
         if file.get("mode").one_of(&["deny", "mask"])? == "mask" {
             draft.narrow(&path, "denied, not masked");
         }
     }
     for variable in credentials.get("envVars").items()? {
         let name = variable.get("name").text()?;
-        draft.add(List::EnvPass, [format!("!{}", literal(name))]);
+        draft.add(Key::EnvPass, [format!("!{}", literal(name))]);
         if variable.get("mode").one_of(&["deny", "mask"])? == "mask" {
             mask(&variable, &root.get("network").get("allowedDomains"), draft)?;
         }

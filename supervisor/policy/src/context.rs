@@ -1,7 +1,7 @@
 //! The facts about an invocation that a policy is compiled against.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -43,8 +43,17 @@ impl Context {
         ]
     }
 
+    /// The path in the variable `name`, or else this one in HOME.
+    pub(crate) fn place(&self, name: &str, in_home: &str) -> PathBuf {
+        self.var(name).map_or_else(|| self.home.join(in_home), PathBuf::from)
+    }
+
+    pub(crate) fn search_path(&self) -> &OsStr {
+        self.var("PATH").map_or(crate::exec::DEFAULT_PATH.as_ref(), |it| it)
+    }
+
     pub(crate) fn var(&self, name: &str) -> Option<&OsString> {
-        self.env.get(std::ffi::OsStr::new(name)).filter(|value| !value.is_empty())
+        self.env.get(OsStr::new(name)).filter(|value| !value.is_empty())
     }
 }
 

@@ -2,8 +2,6 @@
 
 use std::path::Path;
 
-use crate::text::toml_string;
-
 /// A file that marks a kind of project, and the variables that its tools commonly need.
 const KINDS: [(&str, &str, &[&str]); 6] = [
     ("Cargo.toml", "Rust", &["RUST_LOG", "RUST_BACKTRACE", "RUSTFLAGS"]),
@@ -69,16 +67,9 @@ allow = ["write README.md", "exec git status"]
 deny = ["read .env", "read ~/.ssh/id_ed25519", "exec git push --force"]
 "#,
         kind = if names.is_empty() { String::new() } else { names.join(" and ") + " " },
-        secrets = list(&secrets),
-        pipelines = list(&pipelines),
-        programs = list(&programs),
-        variables = list(&variables),
-    )
-}
-
-fn list(entries: &[impl AsRef<str>]) -> String {
-    format!(
-        "[{}]",
-        entries.iter().map(|entry| toml_string(entry.as_ref())).collect::<Vec<_>>().join(", ")
+        secrets = crate::text::toml_list(&secrets),
+        pipelines = crate::text::toml_list(&pipelines),
+        programs = crate::text::toml_list(&programs),
+        variables = crate::text::toml_list(&variables),
     )
 }

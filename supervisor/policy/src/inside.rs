@@ -4,17 +4,15 @@
 //! no answer depends on what the walls hide, and a lie misleads only the one who tells it.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
-use std::io::Read;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::exec::{DEFAULT_PATH, HEAD_LEN, Program, find_program, is_program};
+use crate::answer::chain;
+use crate::exec::Program;
 use crate::glob::PathGlob;
-use crate::question::chain;
 use crate::resolve::Resolver;
 use crate::{Access, Action, Context, Error, Judgement, Key, Policy, Question, Rule};
 
@@ -97,11 +95,7 @@ impl Subject {
         program: Option<PathBuf>,
         context: &Context,
     ) -> Result<Subject, Error> {
-        let locate = |name: PathBuf| {
-            let search = context.var("PATH").map_or(OsStr::new(DEFAULT_PATH), |it| it);
-            find_program(name.as_os_str(), search)
-                .unwrap_or_else(|| Path::new("/usr/bin").join(name))
-        };
+        let locate = |name: PathBuf| crate::exec::locate(&name, context.search_path());
         let file = match Question::new(action, words, &context.cwd, context)? {
             Question::File(_, path) | Question::Socket(path) => Some(path),
             Question::Exec(program, _) => Some(locate(program)),
@@ -116,11 +110,7 @@ impl Subject {
 
     pub fn look(&mut self, called: OsString, context: &Context) {
         let path = context.cwd.join(&called);
-        let head = is_program(&path).then(|| {
-            let mut head = Vec::new();
-            _ = File::open(&path).and_then(|it| it.take(HEAD_LEN as u64).read_to_end(&mut head));
-            head
-        });
+        let head = crate::exec::head(&path);
         let paths = chain(&path, &Resolver::default()).into_iter().map(Into::into).collect();
         self.sightings.push(Sighting { called, paths, exists: path.exists(), head });
     }

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 pub mod after;
+mod answer;
 mod automaton;
 mod builtin;
 pub mod content;

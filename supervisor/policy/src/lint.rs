@@ -20,7 +20,7 @@ impl Policy {
             found.extend(self.path_warning(index, listed).map(|warning| (&listed.rule, warning)));
         }
         let mut begun = std::collections::HashSet::new();
-        for rule in self.rules.iter().filter(|rule| !rule.key.name().starts_with("files.")) {
+        for rule in self.rules.iter().filter(|rule| !rule.key.is_on_files()) {
             if !rule.negated {
                 begun.insert(rule.key);
             } else if !begun.contains(&rule.key) && rule.text != "*" {
@@ -60,6 +60,7 @@ impl Policy {
         if rule.negated {
             let mut earlier = self.files.entries[..index]
                 .iter()
+                .rev()
                 .filter(|it| it.list == *list && !it.rule.negated)
                 .flat_map(|it| &it.globs);
             let lifts = earlier.any(|other| globs.iter().any(|glob| related(glob, other)));

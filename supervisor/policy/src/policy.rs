@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::after::Block;
 use crate::content::ContentRules;
+use crate::document::Document;
 use crate::exec::ExecRules;
 use crate::files::grant::{
     Located, PathRule, WritableTrees, anchor_builtins, planted_error, refuse_case_folding,
@@ -103,19 +104,7 @@ impl Policy {
         let exec = ExecRules::compile(documents, &context, &resolver, &trees)?;
         let net = NetRules::compile(documents, &context, &resolver, &trees)?;
 
-        let secrets = document
-            .secrets
-            .iter()
-            .filter_map(|it| Secret::compile(it, &context).transpose())
-            .collect::<Result<Vec<_>, _>>()?;
-        for Secret { from, origin, .. } in &secrets {
-            if let Provider::File(path) = from
-                && let found = resolver.resolve(path)
-                && let Some(link) = trees.planted(&found)
-            {
-                return Err(planted_error(link, &found.path).at(origin));
-            }
-        }
+        let secrets = secrets(document, &context, &resolver, &trees)?;
         let content = ContentRules::compile(documents)?;
         let (models, tools) = (ModelRules::compile(documents)?, ToolRules::compile(documents)?);
         let quotas: Vec<_> = documents.iter().flat_map(|it| it.quotas_in_force()).collect();
@@ -243,6 +232,28 @@ impl Policy {
     }
 }
 
+fn secrets(
+    document: &Document,
+    context: &Context,
+    resolver: &Resolver,
+    trees: &WritableTrees,
+) -> Result<Vec<Secret>, Error> {
+    let secrets = document
+        .secrets
+        .iter()
+        .filter_map(|it| Secret::compile(it, context).transpose())
+        .collect::<Result<Vec<_>, _>>()?;
+    for Secret { from, origin, .. } in &secrets {
+        if let Provider::File(path) = from
+            && let found = resolver.resolve(path)
+            && let Some(link) = trees.planted(&found)
+        {
+            return Err(planted_error(link, &found.path).at(origin));
+        }
+    }
+    Ok(secrets)
+}
+
 /// The rules on paths. Those that the repository calls for follow the built-in ones on git, so
 /// that a later layer can lift them in the same way.
 fn locate(
@@ -255,11 +266,7 @@ fn locate(
     let origin = rules.iter().find(|rule| rule.origin.is_in("git")).map(|rule| &rule.origin);
     let derived = origin.map(|origin| repository.rules(context, origin)).unwrap_or_default();
     let (early, late) = rules.split_at(last_git.map_or(0, |at| at + 1));
-    let on_paths = early
-        .iter()
-        .chain(&derived)
-        .chain(late)
-        .filter(|rule| rule.key.name().starts_with("files."));
+    let on_paths = early.iter().chain(&derived).chain(late).filter(|rule| rule.key.is_on_files());
     let mut paths = on_paths
         .map(|rule| PathRule::locate(rule, context, resolver))
         .collect::<Result<Vec<_>, _>>()?;

@@ -91,7 +91,7 @@ impl fmt::Display for Origin {
 }
 
 /// The keys whose value is a list of rules.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Key {
     Read,
     Write,
@@ -183,6 +183,19 @@ impl Key {
                 self,
                 Key::Readonly | Key::Deny | Key::ExecDeny | Key::NetDeny | Key::ToolDeny
             )
+    }
+
+    pub(crate) fn is_on_files(self) -> bool {
+        matches!(
+            self,
+            Key::Read
+                | Key::Write
+                | Key::Readonly
+                | Key::Ask
+                | Key::Deny
+                | Key::Private
+                | Key::Cache
+        )
     }
 
     pub(crate) fn asks(self) -> bool {

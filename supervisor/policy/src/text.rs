@@ -42,3 +42,8 @@ pub(crate) fn closest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) 
         .min()
         .map(|(_, candidate)| candidate)
 }
+
+pub(crate) fn toml_list(entries: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let entries: Vec<_> = entries.into_iter().map(|entry| toml_string(entry.as_ref())).collect();
+    format!("[{}]", entries.join(", "))
+}

@@ -33,7 +33,7 @@ fn load<T: DeserializeOwned>(file: &File) -> Option<T> {
 }
 
 fn store_head(file: &File, number: i64, key: &Key) -> io::Result<()> {
-    store(file, &(number, key.sign(&("head", number))))
+    store(file, &(number, key.sign(&(Purpose::Head, number))))
 }
 
 /// One that exists is left, so that losing the key does not hide what else was lost.
@@ -58,7 +58,7 @@ impl Head {
     }
 
     pub fn verified(&self, key: &PublicKey) -> Option<i64> {
-        self.claimed.filter(|(number, by)| key.signed(&("head", number), by)).map(|it| it.0)
+        self.claimed.filter(|(number, by)| key.signed(&(Purpose::Head, number), by)).map(|it| it.0)
     }
 
     pub fn advance(self, number: i64, key: &Key) -> Result<()> {

@@ -14,7 +14,7 @@ pub struct Tip {
     pub hash: Digest,
 }
 
-/// Why a tip is signed. A signature for one purpose is worth nothing for another, so an anchor cannot
+/// Why something is signed. A signature for one purpose is worth nothing for another, so an anchor cannot
 /// be made from what the database holds.
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -22,12 +22,27 @@ pub enum Purpose {
     Checkpoint,
     Anchor,
     Pruned,
+    Seal,
+    Head,
+    Pruning,
 }
 
 impl Tip {
     pub fn first(number: i64, start: &Start) -> Tip {
-        let Start { id, name, started, uid, command, workspace, policy, .. } = start;
-        let Start { policy_digest, mode, level, decider, enforcers, .. } = start;
+        let Start {
+            id,
+            name,
+            started,
+            uid,
+            command,
+            workspace,
+            policy,
+            policy_digest,
+            mode,
+            level,
+            decider,
+            enforcers,
+        } = start;
         let started = started.as_microsecond();
         let fields = (
             number,
@@ -49,8 +64,20 @@ impl Tip {
 
     /// `scratch` only saves an allocation.
     pub fn next(self, seq: i64, event: &Event, scratch: &mut Vec<u8>) -> Tip {
-        let Event { time, pid, program, action, target, verdict, enforced, .. } = event;
-        let Event { rule, reason, fix, count, detail, .. } = event;
+        let Event {
+            time,
+            pid,
+            program,
+            action,
+            target,
+            verdict,
+            enforced,
+            rule,
+            reason,
+            fix,
+            count,
+            detail,
+        } = event;
         let (position, time) = (self.position + 1, time.as_microsecond());
         let fields = (
             seq, position, time, pid, program, action, target, verdict, enforced, rule, reason,
@@ -69,7 +96,16 @@ impl Tip {
 
     pub fn seal(self, run: &str, end: End, lost: i64) -> impl Serialize {
         let End { ended, status, outcome } = end;
-        ("seal", run, self.position, self.hash, ended.as_microsecond(), status, outcome, lost)
+        (
+            Purpose::Seal,
+            run,
+            self.position,
+            self.hash,
+            ended.as_microsecond(),
+            status,
+            outcome,
+            lost,
+        )
     }
 
     pub fn mark(self, purpose: Purpose, run: &str, key: &Key) -> Mark {

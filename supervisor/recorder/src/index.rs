@@ -9,8 +9,9 @@ use std::ops::Range;
 
 use rusqlite::{Connection, OptionalExtension, Row, params};
 
-use crate::model::subject;
 use crate::read::borrowed;
+use crate::schema::column;
+use crate::target::subject;
 use crate::{Detail, Record, Result};
 
 /// Block `n` holds the events from `n * BLOCK` up to the next block.
@@ -90,7 +91,7 @@ impl Owners {
 
 /// A renamed file's old name, by which it can be found too.
 pub fn old_name(row: &Row) -> Option<String> {
-    let detail = borrowed(row, 13).ok().filter(|detail| detail.contains("\"from\""))?;
+    let detail = borrowed(row, column::DETAIL).ok().filter(|detail| detail.contains("\"from\""))?;
     serde_json::from_str::<Detail>(detail).ok()?.from
 }
 
@@ -107,7 +108,7 @@ pub struct Summary {
 impl Summary {
     /// `row` is all of an event.
     pub fn add(&mut self, db: &Connection, row: &Row, owners: &mut Owners) -> rusqlite::Result<()> {
-        let (time, run): (i64, _) = (row.get(1)?, borrowed(row, 2)?);
+        let (time, run): (i64, _) = (row.get(column::TIME)?, borrowed(row, column::RUN)?);
         let times = self.times.get_or_insert(time..time);
         *times = times.start.min(time)..times.end.max(time);
         if self.last_run != run {
@@ -119,13 +120,17 @@ impl Summary {
             );
             run.clone_into(&mut self.last_run);
         }
-        let kind = [borrowed(row, 7)?, borrowed(row, 5)?, borrowed(row, 4)?];
+        let kind = [
+            borrowed(row, column::VERDICT)?,
+            borrowed(row, column::ACTION)?,
+            borrowed(row, column::PROGRAM)?,
+        ];
         if self.last_kind.replace(Term::kind(kind)) != self.last_kind {
             let some =
                 |mask: usize| [0, 1, 2].map(|at| if mask >> at & 1 == 1 { kind[at] } else { "" });
             self.terms.extend((1..8).map(|mask| Term::kind(some(mask))));
         }
-        self.add_subject(subject(kind[1], borrowed(row, 6)?));
+        self.add_subject(subject(kind[1], borrowed(row, column::TARGET)?));
         old_name(row).iter().for_each(|name| self.add_subject(name));
         Ok(())
     }

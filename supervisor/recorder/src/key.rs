@@ -89,7 +89,7 @@ impl<const N: usize> FromStr for Hex<N> {
 
 impl<const N: usize> Serialize for Hex<N> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        hex::serde::serialize(self.0, serializer)
+        serializer.collect_str(self)
     }
 }
 

@@ -21,6 +21,7 @@ mod query;
 mod read;
 pub mod redact;
 mod schema;
+mod target;
 mod verify;
 mod write;
 
@@ -37,13 +38,13 @@ pub use check::{Fault, Findings, Unfinished};
 pub use consumption::Consumption;
 pub use export::{Line, verify_export};
 pub use fold::Folder;
-pub use key::{Digest, Hex, PublicKey};
+pub use key::{Digest, PublicKey};
 pub use model::{
     Action, Change, Detail, End, Event, Outcome, PolicyText, Recorded, Run, Start, State, Via,
-    path_of, text,
 };
 pub use prune::{Pruned, Retention};
 pub use query::Filter;
+pub use target::{MAX_TOOL_CALL, path_of, text};
 pub use write::Chain;
 
 use key::Key;

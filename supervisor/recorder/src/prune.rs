@@ -117,7 +117,7 @@ impl Record {
             .map(|adjacent| (adjacent[0].0, adjacent[adjacent.len() - 1].0))
             .collect();
         let now = Timestamp::now().as_microsecond();
-        let signature = key.sign(&("pruning", now, through, &numbers));
+        let signature = key.sign(&(Purpose::Pruning, now, through, &numbers));
         let events = self.using(|db| {
             let note = params![now, through, json(&numbers), signature];
             db.execute("INSERT INTO prunings VALUES (?, ?, ?, ?)", note)?;
@@ -140,6 +140,10 @@ impl Record {
     }
 
     fn forget_policies(&self) -> Result<()> {
+        // A reload stores its policy just before the event that names it.
+        if !self.runs(&Filter { running: true, ..Filter::default() })?.is_empty() {
+            return Ok(());
+        }
         let mut reloaded = Vec::new();
         self.events(&Filter { action: Some(Action::Reload), ..Filter::default() }, |recorded| {
             reloaded.push(recorded.event.target);

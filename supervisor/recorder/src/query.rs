@@ -7,8 +7,9 @@ use rusqlite::{Connection, Row};
 use serde::{Deserialize, Serialize};
 
 use crate::index::{BLOCK, Owners, Term, old_name, open_block};
-use crate::model::subject;
 use crate::read::{borrowed, recorded};
+use crate::schema::column;
+use crate::target::subject;
 use crate::{Action, Error, Record, Recorded, Verdict};
 
 /// A reader that is slow to take its events holds no snapshot meanwhile, and so cannot make the
@@ -64,9 +65,12 @@ impl Filter {
     }
 
     fn admits(&self, db: &Connection, row: &Row, owners: &mut Owners) -> rusqlite::Result<bool> {
-        for (wanted, column) in
-            self.kind().into_iter().chain([self.run.as_deref()]).zip([7, 5, 4, 2])
-        {
+        for (wanted, column) in self.kind().into_iter().chain([self.run.as_deref()]).zip([
+            column::VERDICT,
+            column::ACTION,
+            column::PROGRAM,
+            column::RUN,
+        ]) {
             if wanted.is_some() && wanted != Some(borrowed(row, column)?) {
                 return Ok(false);
             }
@@ -75,21 +79,21 @@ impl Filter {
             let within = |path: &str| {
                 path.strip_prefix(root).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
             };
-            if !within(subject(borrowed(row, 5)?, borrowed(row, 6)?))
+            if !within(subject(borrowed(row, column::ACTION)?, borrowed(row, column::TARGET)?))
                 && !old_name(row).is_some_and(|name| within(&name))
             {
                 return Ok(false);
             }
         }
         if self.name.is_some() || self.uid.is_some() {
-            let (name, uid) = owners.of(db, borrowed(row, 2)?)?;
+            let (name, uid) = owners.of(db, borrowed(row, column::RUN)?)?;
             if (self.name.is_some() && self.name != *name)
                 || (self.uid.is_some() && self.uid != *uid)
             {
                 return Ok(false);
             }
         }
-        Ok(self.span().contains(&row.get(1)?))
+        Ok(self.span().contains(&row.get(column::TIME)?))
     }
 }
 

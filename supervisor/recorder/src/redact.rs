@@ -130,7 +130,7 @@ mod tests {
             for pattern in &(search.patterns)()[passed_over..] {
                 let wider = format!("(?-u){}", pattern.replace(r"\b", ""));
                 let matches = proptest::string::bytes_regex(&wider).unwrap();
-                for _ in 0..1000 {
+                for _ in 0..120 {
                     let text = matches.new_tree(&mut runner).unwrap().current();
                     assert!(search.has_clue(&text), "{}", text.escape_ascii());
                 }

@@ -42,6 +42,17 @@ pub const TABLES: &str = "
         BEGIN SELECT raise(ABORT, 'the record is append-only; see agent-run log prune'); END;
 ";
 
+/// Places in a row of `events`.
+pub mod column {
+    pub const TIME: usize = 1;
+    pub const RUN: usize = 2;
+    pub const PROGRAM: usize = 4;
+    pub const ACTION: usize = 5;
+    pub const TARGET: usize = 6;
+    pub const VERDICT: usize = 7;
+    pub const DETAIL: usize = 13;
+}
+
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Past this size, the log is folded into the database when it is closed.

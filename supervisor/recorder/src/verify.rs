@@ -1,6 +1,6 @@
 //! Checking the whole record.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use rusqlite::{Connection, Transaction};
 
@@ -25,34 +25,10 @@ impl Record {
         let (snapshot, last) = (self.snapshot(&key)?, self.last_seq()?);
         let mut findings = Findings::new(key);
         self.using(|db| {
-            let (mut checkers, mut numbers) = (HashMap::new(), self.pruned_runs(&mut findings)?);
-            let mut select = db.prepare("SELECT * FROM runs")?;
-            let mut rows = select.query([])?;
-            while let Some(row) = rows.next()? {
-                let (id, number) = (borrowed(row, 0).unwrap_or_default(), row.get(11)?);
-                numbers.push((number, number));
-                let checker = self
-                    .decode_run(row)
-                    .map(|run| Checker::new(run, snapshot.anchors.get(id), key));
-                if checker.is_err() {
-                    findings.fault(
-                        Some(id),
-                        None,
-                        "its description was edited, and cannot be read",
-                    );
-                }
-                checkers.insert(id.to_owned(), checker.ok());
-            }
-            check_numbers(numbers, snapshot.head, &mut findings);
+            let mut checkers = self.checkers(&snapshot, &mut findings)?;
             check_events(db, last, &mut checkers, &mut findings)?;
 
-            let mut policies = std::collections::HashSet::<Digest>::new();
-            let mut select = db.prepare("SELECT digest, layers FROM policies")?;
-            let mut rows = select.query([])?;
-            while let Some(row) = rows.next()? {
-                let digest = from_json::<crate::PolicyText>(row, 1).map(|text| text.digest()).ok();
-                policies.extend(digest.filter(|digest| row.get(0) == Ok(*digest)));
-            }
+            let policies = whole_policies(db)?;
             for checker in checkers.into_values().flatten() {
                 checker.finish(|digest| policies.contains(digest), &mut findings);
             }
@@ -66,6 +42,30 @@ impl Record {
         findings.faults.sort_by(|a, b| (a.seq, &a.run).cmp(&(b.seq, &b.run)));
         findings.unfinished.sort_by(|a, b| a.run.cmp(&b.run));
         Ok(findings)
+    }
+
+    /// One for each run that can be read. Also checks that no run is missing.
+    fn checkers(
+        &self,
+        snapshot: &Snapshot,
+        findings: &mut Findings,
+    ) -> rusqlite::Result<HashMap<String, Option<Checker>>> {
+        let (mut checkers, mut numbers) = (HashMap::new(), self.pruned_runs(findings)?);
+        let mut select = self.connection.prepare("SELECT * FROM runs")?;
+        let mut rows = select.query([])?;
+        while let Some(row) = rows.next()? {
+            let (id, number) = (borrowed(row, 0).unwrap_or_default(), row.get(11)?);
+            numbers.push((number, number));
+            let checker = self
+                .decode_run(row)
+                .map(|run| Checker::new(run, snapshot.anchors.get(id), findings.key));
+            if checker.is_err() {
+                findings.fault(Some(id), None, "its description was edited, and cannot be read");
+            }
+            checkers.insert(id.to_owned(), checker.ok());
+        }
+        check_numbers(numbers, snapshot.head, findings);
+        Ok(checkers)
     }
 
     pub(crate) fn snapshot(&self, key: &PublicKey) -> Result<Snapshot<'_>> {
@@ -95,7 +95,7 @@ impl Record {
                 let runs: Vec<(i64, i64)> = from_json(row, 2).ok()?;
                 findings
                     .key
-                    .signed(&("pruning", time, seq, &runs), &row.get(3).ok()?)
+                    .signed(&(crate::chain::Purpose::Pruning, time, seq, &runs), &row.get(3).ok()?)
                     .then_some(runs)
             };
             match signed() {
@@ -105,6 +105,18 @@ impl Record {
         }
         Ok(numbers)
     }
+}
+
+/// The digests of the stored policies that match their text.
+fn whole_policies(db: &Connection) -> rusqlite::Result<HashSet<Digest>> {
+    let mut policies = HashSet::new();
+    let mut select = db.prepare("SELECT digest, layers FROM policies")?;
+    let mut rows = select.query([])?;
+    while let Some(row) = rows.next()? {
+        let digest = from_json::<crate::PolicyText>(row, 1).map(|text| text.digest()).ok();
+        policies.extend(digest.filter(|digest| row.get(0) == Ok(*digest)));
+    }
+    Ok(policies)
 }
 
 fn check_numbers(mut numbers: Vec<(i64, i64)>, head: Option<i64>, findings: &mut Findings) {
@@ -147,7 +159,8 @@ fn check_events(
     let mut select = db.prepare("SELECT * FROM events ORDER BY seq")?;
     let mut rows = select.query([])?;
     while let Some(row) = rows.next()? {
-        let (seq, run): (i64, _) = (row.get(0)?, borrowed(row, 2).unwrap_or_default());
+        let (seq, run): (i64, _) =
+            (row.get(0)?, borrowed(row, crate::schema::column::RUN).unwrap_or_default());
         match (checkers.get_mut(run), recorded(row)) {
             (Some(Some(checker)), Ok(event)) => checker.feed(&event, &mut scratch),
             (Some(Some(checker)), Err(_)) => checker.unreadable(Some(seq)),

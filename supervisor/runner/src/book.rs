@@ -80,7 +80,9 @@ impl Book {
             Book::Daemons { link, run, .. } => {
                 let keep = Request::KeepPolicy(policy);
                 link.persist(|wire, is_new| {
-                    is_new.then(|| resume(wire, run)).transpose()?;
+                    if is_new {
+                        resume(wire, run)?;
+                    }
                     wire.ask(&keep).map(drop)
                 })
             }

@@ -100,10 +100,9 @@ impl Cage {
     }
 
     pub fn is_frozen(&self) -> bool {
-        let asked = |cgroup: Cgroup| cgroup.get("cgroup.freeze").trim() == "1";
         // An administrator freezes the one around it.
         let both = self.cgroup.iter().flat_map(|cgroup| [cgroup.clone(), cgroup.child("..")]);
-        both.into_iter().any(asked)
+        both.into_iter().any(|it| it.is_asked_to_freeze())
     }
 
     pub fn remove(&self) {

@@ -54,14 +54,9 @@ impl Choice {
 }
 
 /// The eBPF decider cannot be had, where the broker may do.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("cannot use the eBPF decider (`--decider broker` needs nothing)")]
 pub struct NoEbpf;
-
-impl std::fmt::Display for NoEbpf {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str("cannot use the eBPF decider (`--decider broker` needs nothing)")
-    }
-}
 
 pub struct Backing {
     pub id: String,

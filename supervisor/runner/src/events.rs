@@ -11,14 +11,11 @@ use agent_run_matcher::event::{Denial, hook};
 use agent_run_policy::after::Blocks;
 use agent_run_policy::files::PROBE;
 use agent_run_policy::{Access, Action as Judged, Judgement, OnViolation, lock, printable};
-use agent_run_recorder::{Action, Detail, Event, PolicyText, Verdict, redact, text};
+use agent_run_recorder::{Action, Detail, Event, MAX_TOOL_CALL, PolicyText, Verdict, redact, text};
 use agent_run_sandbox::{Actor, internet_address};
 
 use crate::observer::Observer;
 use crate::supervise::Alarm;
-
-/// The most that is recorded of a tool's name and arguments, which may hold a whole file.
-const MAX_TOOL_CALL: usize = 2048;
 
 impl Observer {
     pub fn kernel_denied(&self, denial: &Denial, target: &[u8]) {
@@ -65,7 +62,10 @@ impl Observer {
         let waiting = waiting.filter(|_| policy.files.is_denied_by_name(&path));
         let kind: &[u8] = if action == Judged::Connect { b"unix:" } else { b"" };
         let target = [kind, path.as_os_str().as_bytes()].concat();
-        self.record_quietly(actor, action.into(), &target, judgement, Detail::default(), waiting);
+        self.submit(
+            self.event(actor, action.into(), &target, judgement, Detail::default()),
+            waiting,
+        );
     }
 
     /// Takes out the policy's secrets, and what is a key by its looks.
@@ -137,20 +137,11 @@ impl Observer {
         waiting: Option<OwnedFd>,
     ) {
         self.remember(action, target, &judgement);
-        self.record_quietly(actor, action, target, judgement, detail, waiting)
+        self.submit(self.event(actor, action, target, judgement, detail), waiting)
     }
 
-    /// The same for what the run may not be told of, since it shows what the host has.
-    pub fn record_quietly(
-        &self,
-        actor: &Actor,
-        action: Action,
-        target: &[u8],
-        judgement: Judgement,
-        detail: Detail,
-        waiting: Option<OwnedFd>,
-    ) {
-        let mut event = self.event(actor, action, target, judgement, detail);
+    /// Records what the run may not be told of, since it shows what the host has.
+    pub fn submit(&self, mut event: Event, waiting: Option<OwnedFd>) {
         // A question that comes this way had nobody to be put to.
         if event.verdict == Verdict::Ask && event.enforced {
             event.verdict = Verdict::Deny;
@@ -159,7 +150,15 @@ impl Observer {
         let violation =
             waiting.filter(|_| blocked && self.policy().on_violation != OnViolation::Deny);
         let violation = violation.map(|call| {
-            (call, format!("{action} {} ({})", printable(&event.target), printable(&event.rule)))
+            (
+                call,
+                format!(
+                    "{} {} ({})",
+                    event.action,
+                    printable(&event.target),
+                    printable(&event.rule)
+                ),
+            )
         });
         self.pen.write(event);
         if let Some((call, what)) = violation {

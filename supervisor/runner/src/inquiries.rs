@@ -13,7 +13,6 @@ use agent_run_recorder::{Action, Detail, text};
 use agent_run_sandbox::Actor;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::Semaphore;
 
 use crate::observer::Observer;
 
@@ -55,22 +54,11 @@ impl Observer {
     }
 
     pub async fn answer_inquiries(self: Arc<Self>, listener: UnixListener) {
-        let places = Arc::new(Semaphore::new(MAX_AT_ONCE));
-        while let Ok(place) = places.clone().acquire_owned().await {
-            let Ok((stream, _)) = listener.accept().await else {
-                // Out of descriptors, most likely.
-                tokio::time::sleep(Duration::from_millis(100)).await;
-                continue;
-            };
-            let observer = self.clone();
-            tokio::spawn(async move {
-                _ = tokio::time::timeout(PATIENCE, observer.converse(stream)).await;
-                drop(place);
-            });
-        }
+        let accept = || async { Ok(self.clone().converse(listener.accept().await?.0)) };
+        agent_run_gateway::serve_each(MAX_AT_ONCE, PATIENCE, accept).await
     }
 
-    async fn converse(&self, mut stream: UnixStream) -> io::Result<()> {
+    async fn converse(self: Arc<Self>, mut stream: UnixStream) -> io::Result<()> {
         let mut line = Vec::new();
         BufReader::new((&mut stream).take(MAX_INQUIRY)).read_until(b'\n', &mut line).await?;
         let reply = match serde_json::from_slice(&line) {

@@ -193,12 +193,9 @@ impl Observer {
                 {
                     let judgement = policy.net.judge(&destination, &policy.client(&executables));
                     let (target, judgement) = (destination.to_string(), judgement.walled());
-                    self.record_quietly(
-                        &actor,
-                        Action::Connect.into(),
-                        target.as_bytes(),
-                        judgement,
-                        Detail::default(),
+                    let (action, target) = (Action::Connect.into(), target.as_bytes());
+                    self.submit(
+                        self.event(&actor, action, target, judgement, Detail::default()),
                         waiting,
                     );
                 }

@@ -1,5 +1,6 @@
 //! The main thread while the command runs: signals, job control, violations and limits.
 
+use std::io::Write;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
@@ -203,7 +204,7 @@ impl Supervisor<'_> {
                 // This may go to a log.
                 String::from_utf8_lossy(&redact::line(summary(question).as_bytes()))
             );
-            _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
+            _ = std::io::stderr().write_all(line.as_bytes());
         }
     }
 
@@ -256,7 +257,8 @@ impl Supervisor<'_> {
         observer.set_paused(true, violated(violation), None)?;
         self.terminal.iter_mut().for_each(Relay::release);
         let id = &observer.backing.id;
-        eprintln!(
+        _ = writeln!(
+            std::io::stderr(),
             "agent-run: paused, after denying {violation}\nagent-run: to go on, use `fg` or `agent-run resume {id}`; to end the run, `agent-run kill {id}`"
         );
         let scribe = observer.pen.hold();
@@ -265,9 +267,9 @@ impl Supervisor<'_> {
         drop(scribe);
         std::thread::sleep(LOOK_FOR_KILL);
         let goes_on = self.imposed().is_none();
-        goes_on
-            .then(|| observer.set_paused(false, Judgement::unruled("continued"), None))
-            .transpose()?;
+        if goes_on {
+            observer.set_paused(false, Judgement::unruled("continued"), None)?;
+        }
         Ok(goes_on)
     }
 

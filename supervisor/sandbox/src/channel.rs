@@ -13,7 +13,8 @@ use rustix::net::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-const MAX_FDS: usize = 3 + agent_run_policy::net::MAX_UDP_GRANTS;
+/// What comes with [`crate::Status::Built`].
+const MAX_FDS: usize = 4 + agent_run_policy::net::MAX_UDP_GRANTS;
 
 /// One end of a socket pair, which sends `Out` and receives `In`. Threads may share it.
 pub struct Channel<Out, In>(OwnedFd, PhantomData<fn(Out) -> In>);

@@ -28,6 +28,11 @@ pub fn run(plan: &Plan, lines: Lines) -> i32 {
     1
 }
 
+pub fn raise_descriptor_limit() -> rustix::io::Result<()> {
+    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
+}
+
 fn confine_and_serve(plan: &Plan, lines: &Lines) -> Result<std::convert::Infallible> {
     let own = [
         Some(lines.control.as_fd()),
@@ -74,8 +79,7 @@ fn confine_and_serve(plan: &Plan, lines: &Lines) -> Result<std::convert::Infalli
     lines.control.send(&Status::Built, &handed.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
     drop(handed);
     // The broker holds a descriptor or two for each call that waits.
-    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
-    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+    raise_descriptor_limit()?;
     let reaper = Reaper::new(started.pid, terminal);
     let broker =
         Broker::new(plan, listener, overlay, lines, &reaper).context("cannot start the broker")?;

@@ -21,6 +21,7 @@ mod walls;
 
 pub use broker::internet_address;
 pub use channel::Channel;
+pub use init::raise_descriptor_limit;
 pub use launch::{Built, Plan, Remote, Sandbox, launch};
 pub use message::{Actor, Command, Executables, Notice, Report, Status};
 pub use reaper::FORWARDED;

@@ -23,7 +23,7 @@ use rustix::mount::UnmountFlags;
 use serde::{Deserialize, Serialize};
 
 use crate::walls::identity;
-use crate::walls::root::{attach, host_tree, make_beneath, make_mount_point, open_beneath};
+use crate::walls::mounts::{attach, host_tree, make_beneath, make_mount_point, open_beneath};
 use crate::{Channel, Plan, broker, sys};
 
 /// From the broker, which has judged it. Modes are final. The answer is 0 or an errno.

@@ -139,6 +139,14 @@ fn what_a_client_sends_is_not_believed_and_what_it_takes_is_bounded() {
         let answer = answers.next().unwrap();
         assert!(answer.starts_with("{\"error\"") && answer.contains(error), "{answer}");
     }
+    // A policy is shown only through a run that had it.
+    let digest = alice.cli(&["log", "--runs", "--json"]).json()[0]["policy_digest"].to_string();
+    for (digest, is_shown) in [(digest, true), (format!("\"{}\"", "0".repeat(64)), false)] {
+        let query = format!(r#"{{"query":{{"policy":{{"run":{id},"digest":{digest}}}}}}}"#);
+        writeln!(&stream, "{}", request(&query)).unwrap();
+        let said: String = answers.by_ref().take_while(|answer| answer != "\"done\"").collect();
+        assert_eq!(said.contains("builtin/default.toml"), is_shown, "{said}");
+    }
     writeln!(&stream, "{}", request("\"hello\"")).unwrap();
     assert!(answers.next().unwrap().starts_with("{\"hello\""));
     _ = (&stream).write_all(&vec![b' '; 17 << 20]);

@@ -110,7 +110,7 @@ impl Bench {
         let line: Vec<_> = prefix.iter().map(String::as_str).chain(words.iter().copied()).collect();
         let mut command = Command::new(line[0]);
         command.args(&line[1..]).current_dir(&self.workspace).stdin(Stdio::null());
-        command.env_clear().env("HOME", self.home.path());
+        command.env_clear().env("HOME", self.home.path()).env("NONO_NO_UPDATE_CHECK", "1");
         command.env("PATH", format!("/usr/bin:/bin:{}", self.path(".rustup/bin")));
         if self.root {
             command.uid(NOBODY).gid(NOBODY);

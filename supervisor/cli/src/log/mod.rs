@@ -99,7 +99,7 @@ pub fn log(options: &Options, log: Log) -> Result<i32> {
                     }
                 }
             }
-            Ok(text::lines(&recorded.event, &zone).iter().try_for_each(|line| output.line(line))?)
+            Ok(output.lines(text::lines(&recorded.event, &zone))?)
         })?;
         batch.flush(&mut output)?;
         output.flush()?;

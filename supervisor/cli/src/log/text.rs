@@ -87,11 +87,6 @@ pub fn lines(event: &Event, zone: &TimeZone) -> Vec<String> {
     match (event.verdict, pid) {
         (Verdict::Allow, 0) if rule.starts_with("agent-run:") => vec![format!("{line}  {reason}")],
         (Verdict::Allow, _) => vec![format!("{line}  {rule}")],
-        _ => {
-            let beneath = explanation(rule, reason, event.fix.as_deref());
-            std::iter::once(line)
-                .chain(beneath.iter().map(|line| format!("{:20}{line}", "")))
-                .collect()
-        }
+        _ => [vec![line], explanation(20, rule, reason, event.fix.as_deref())].concat(),
     }
 }

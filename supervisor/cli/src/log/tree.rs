@@ -24,10 +24,6 @@ pub struct Tree {
 }
 
 impl Tree {
-    pub fn len(&self) -> usize {
-        self.execs.len()
-    }
-
     pub fn add(&mut self, event: Event) {
         // An approved one is recorded again when it runs.
         if event.action != Action::Exec

@@ -3,27 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use agent_run_policy::{Level, Mode};
-use agent_run_recorder::{
-    Action, Change, Consumption, Event, Filter, Recorded, Run, State, Verdict,
-};
+use agent_run_recorder::{Action, Consumption, Event, Filter, Recorded, Run, State, Verdict};
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::changes::Changes;
 use crate::log::tree::Tree;
 use crate::output::count;
 
 /// A page lists this many of each thing, and says how many more there are.
 pub const MAX_LISTED: usize = 2000;
 pub const COLUMNS: usize = 80;
-
-#[derive(Serialize)]
-pub struct Changed {
-    /// `added`, `modified`, `replaced`, `deleted`, or `temporary` for what came and went.
-    pub fate: &'static str,
-    pub from: Option<String>,
-    pub programs: BTreeSet<String>,
-}
 
 #[derive(Default, Serialize)]
 pub struct Contacted {
@@ -42,9 +33,12 @@ pub struct Digest {
     /// The ends of the timeline, and how many allowed and denied events each stretch of it has.
     pub span: (Timestamp, Timestamp),
     pub activity: [[u64; 2]; COLUMNS],
-    pub changed: BTreeMap<String, Changed>,
+    pub changed: Changes,
     pub trees: HashMap<String, Tree>,
     pub execs: u64,
+    /// How many of those are in `trees`, denied ones included.
+    listed_execs: usize,
+    ran: BTreeSet<String>,
     pub contacted: BTreeMap<String, Contacted>,
     /// The first of each, with how many there were in all.
     pub denials: BTreeMap<(&'static str, String), (Event, u64)>,
@@ -70,9 +64,11 @@ impl Digest {
         Digest {
             span: (first, last.max(first)),
             activity: [[0; 2]; COLUMNS],
-            changed: BTreeMap::new(),
+            changed: Changes::default(),
             trees: HashMap::new(),
             execs: 0,
+            listed_execs: 0,
+            ran: BTreeSet::new(),
             contacted: BTreeMap::new(),
             denials: BTreeMap::new(),
             timeline: Vec::new(),
@@ -100,10 +96,12 @@ impl Digest {
         }
         match (event.action, event.detail.change) {
             (Action::Read, _) if event.verdict == Verdict::Allow => return self.reads += times,
-            (Action::Write, Some(change)) => return self.change(event, change),
+            (Action::Write, Some(change)) => return self.changed.add(event, change),
             (Action::Exec, _) => {
                 self.execs += if happened && event.detail.question.is_none() { times } else { 0 };
-                if self.trees.values().map(Tree::len).sum::<usize>() < MAX_LISTED {
+                self.ran.extend((event.verdict == Verdict::Allow).then(|| event.target.clone()));
+                if self.listed_execs < MAX_LISTED {
+                    self.listed_execs += 1;
                     self.trees.entry(recorded.run.clone()).or_default().add(event.clone());
                 }
             }
@@ -123,54 +121,6 @@ impl Digest {
         match self.timeline.len() < MAX_LISTED {
             true => self.timeline.push(recorded),
             false => self.unlisted += 1,
-        }
-    }
-
-    fn change(&mut self, event: &Event, change: Change) {
-        if let Some(from) = event.detail.from.as_ref().filter(|_| change == Change::Rename) {
-            // `0` comes just after `/`.
-            let beneath =
-                self.changed.extract_if(format!("{from}/")..format!("{from}0"), |_, it| {
-                    !matches!(it.fate, "deleted" | "temporary")
-                });
-            let moved: Vec<_> =
-                beneath.map(|(path, it)| (path.replacen(from, &event.target, 1), it)).collect();
-            self.changed.extend(moved);
-        }
-        let mut note = |path: &str, fate: fn(Option<&str>) -> &'static str| {
-            let fate = fate(self.changed.get(path).map(|it| it.fate));
-            let changed = self.changed.entry(path.into()).or_insert(Changed {
-                fate,
-                from: None,
-                programs: BTreeSet::new(),
-            });
-            changed.fate = fate;
-            changed.programs.insert(event.program.clone());
-        };
-        let gone = |before: Option<&str>| {
-            if matches!(before, Some("added" | "temporary")) { "temporary" } else { "deleted" }
-        };
-        let there = |before: Option<&str>| {
-            if matches!(before, Some("added" | "temporary")) { "added" } else { "modified" }
-        };
-        let moved = event.detail.from.as_deref().filter(|_| change == Change::Rename);
-        moved.into_iter().for_each(|from| note(from, gone));
-        match change {
-            Change::Delete => note(&event.target, gone),
-            Change::Modify | Change::Metadata => note(&event.target, there),
-            // The record does not say whether a rename replaced something.
-            Change::Rename => note(&event.target, |before| {
-                if matches!(before, Some("added" | "temporary")) { "added" } else { "moved" }
-            }),
-            _ => note(
-                &event.target,
-                |before| if before == Some("deleted") { "modified" } else { "added" },
-            ),
-        }
-        if let Some(changed) =
-            self.changed.get_mut(&event.target).filter(|_| event.detail.from.is_some())
-        {
-            changed.from.clone_from(&event.detail.from);
         }
     }
 
@@ -248,8 +198,6 @@ impl Digest {
     }
 
     pub fn summary(&self) -> Value {
-        let ran =
-            self.trees.values().flat_map(Tree::walk).filter(|(_, it)| it.verdict == Verdict::Allow);
         let denials = self.denials.values().map(|(it, times)| {
             json!({ "action": it.action, "target": it.target, "count": times, "enforced": it.enforced, "rule": it.rule, "reason": it.reason, "fix": it.fix })
         });
@@ -258,7 +206,7 @@ impl Digest {
             "not_recorded": self.blind_spots().iter().map(|(what, detail)| json!({ "what": what, "detail": detail })).collect::<Value>(),
             "changed": self.changed,
             "execs": self.execs,
-            "ran": ran.map(|(_, it)| it.target.as_str()).collect::<BTreeSet<_>>(),
+            "ran": self.ran,
             "contacted": self.contacted,
             "consumption": self.consumption,
             "called": self.called,

@@ -1,6 +1,8 @@
 //! `agent-run report`
 
+mod changes;
 mod digest;
+mod html;
 mod page;
 
 use std::io::Write;
@@ -44,8 +46,7 @@ pub fn report(options: &Options, which: &Runs, path: Option<PathBuf>) -> Result<
         format!("agent-run-{}.html", filter.run.as_deref().unwrap_or("report")).into()
     });
     if path.as_os_str() == "-" {
-        drop(output);
-        return Ok(std::io::stdout().write_all(page.as_bytes()).map(|()| 0)?);
+        return output.document(page.as_bytes());
     }
     // A run may have left a symlink by this name, and the page is as private as the record.
     let mut file = std::fs::File::options();

@@ -1,69 +1,14 @@
-//! A digest as one HTML page. It has no script and loads nothing, and all text goes through [`text`].
+//! A digest as one HTML page. It has no script and loads nothing.
 
-use agent_run_policy::printable;
 use agent_run_recorder::{Event, Run, Verdict};
 use agent_run_runner::user_name;
 use jiff::tz::TimeZone;
 
+use super::changes::{Changed, Fate};
 use super::digest::{COLUMNS, Digest, MAX_LISTED};
+use super::html::{Html, code, leaf, listed, section, table, tag, text};
 use crate::log::text as words;
 use crate::output::{count, size};
-
-/// Markup that is ours, or text that has been escaped.
-struct Html(String);
-
-fn text(text: impl AsRef<str>) -> Html {
-    Html(
-        printable(text.as_ref())
-            .replace('&', "&amp;")
-            .replace('<', "&lt;")
-            .replace('>', "&gt;")
-            .replace('"', "&quot;"),
-    )
-}
-
-/// `open` is a tag's name, and perhaps attributes that hold nothing from the record.
-fn tag(open: &str, content: impl IntoIterator<Item = Html>) -> Html {
-    let inner: String = content.into_iter().map(|it| it.0).collect();
-    Html(format!("<{open}>{inner}</{}>\n", open.split(' ').next().unwrap_or_default()))
-}
-
-fn leaf(open: &str, content: impl AsRef<str>) -> Html {
-    Html(tag(open, [text(content)]).0.trim_end().into())
-}
-
-fn code(content: impl AsRef<str>) -> Html {
-    leaf("code", content)
-}
-
-fn listed<'a>(items: impl IntoIterator<Item = &'a String>) -> Html {
-    text(items.into_iter().take(12).map(String::as_str).collect::<Vec<_>>().join(", "))
-}
-
-/// `rows` has `all` of them, or the first of them.
-fn table<const N: usize>(
-    heads: [&str; N],
-    all: usize,
-    rows: impl Iterator<Item = [Html; N]>,
-) -> Html {
-    let rows: Vec<_> =
-        rows.take(MAX_LISTED).map(|cells| tag("tr", cells.map(|cell| tag("td", [cell])))).collect();
-    let more = all.checked_sub(rows.len()).filter(|more| *more > 0);
-    let more = more
-        .map(|more| leaf("p class=note", format!("And {more} more, which agent-run log lists.")));
-    let table = match rows.is_empty() {
-        true => leaf("p class=note", "None was recorded."),
-        false => tag(
-            "table",
-            [tag("thead", [tag("tr", heads.map(|head| leaf("th", head)))]), tag("tbody", rows)],
-        ),
-    };
-    tag("div class=scroll", [table].into_iter().chain(more))
-}
-
-fn section(id: &str, heading: &str, content: impl IntoIterator<Item = Html>) -> Html {
-    tag(&format!("section id={id}"), [leaf("h2", heading)].into_iter().chain(content))
-}
 
 fn badge(event: &Event) -> Html {
     leaf(&format!("span class=\"badge {}\"", words::verdict(event)), words::verdict(event))
@@ -144,7 +89,7 @@ impl Page<'_> {
             ("denials", digest.denials.values().map(|it| it.1).sum(), "denied"),
             (
                 "changed",
-                digest.changed.values().filter(|it| it.fate != "temporary").count() as u64,
+                digest.changed.0.values().filter(|it| it.fate != Fate::Temporary).count() as u64,
                 "files changed",
             ),
             ("ran", digest.execs, "programs run"),
@@ -190,15 +135,15 @@ impl Page<'_> {
 
     fn changes(&self) -> Vec<Html> {
         let (temporary, kept): (Vec<_>, Vec<_>) =
-            self.digest.changed.iter().partition(|(_, it)| it.fate == "temporary");
-        let list = |changes: &[(&String, &super::digest::Changed)]| {
+            self.digest.changed.0.iter().partition(|(_, it)| it.fate == Fate::Temporary);
+        let list = |changes: &[(&String, &Changed)]| {
             let rows = changes.iter().map(|(path, it)| {
                 let other = it
                     .from
                     .iter()
                     .map(|from| tag("div class=note", [text("other name: "), self.path(from)]));
                 [
-                    leaf(&format!("span class=\"badge {}\"", it.fate), it.fate),
+                    leaf(&format!("span class=\"badge {}\"", it.fate.name()), it.fate.name()),
                     tag("div", [self.path(path)].into_iter().chain(other)),
                     listed(&it.programs),
                 ]

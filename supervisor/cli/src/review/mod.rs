@@ -67,9 +67,9 @@ pub fn apply(options: &Options, chosen: Chosen, force: bool) -> Result<i32> {
     }
     // Ctrl-C does not leave it half done.
     SigSet::from_iter([SIGINT, SIGTERM, SIGHUP, SIGQUIT]).thread_block()?;
-    (!changes.is_empty())
-        .then(|| showing("applying", || opened.review.apply(&changes)))
-        .transpose()?;
+    if !changes.is_empty() {
+        showing("applying", || opened.review.apply(&changes))?;
+    }
     finish(options, opened, "applied", &changes, &rest)
 }
 
@@ -146,7 +146,9 @@ fn finish(
     let left =
         if rest.is_empty() { String::new() } else { format!(", which leaves {}", number(rest)) };
     tell(&[format!("agent-run: {what} {} of run {}{left}", number(done), opened.review.head.run)]);
-    rest.is_empty().then(|| opened.review.remove()).transpose()?;
+    if rest.is_empty() {
+        opened.review.remove()?;
+    }
     let mut output = Output::new();
     patch::shown(done, false)
         .0

@@ -129,7 +129,9 @@ pub fn write(output: &mut Output, review: &Review, change: &Change, all: &[Chang
         for line in hunk.iter_changes() {
             let ended = line.value().strip_suffix('\n');
             output.source_line(&format!("{}{}", line.tag(), ended.unwrap_or(line.value())))?;
-            ended.is_none().then(|| output.line("\\ No newline at end of file")).transpose()?;
+            if ended.is_none() {
+                output.line("\\ No newline at end of file")?;
+            }
         }
     }
     Ok(())

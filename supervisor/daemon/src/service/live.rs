@@ -20,6 +20,7 @@ use crate::archive::Visitor;
 use crate::cgroup::Cgroup;
 use crate::kernel::Tables;
 use crate::protocol::{Condition, Message, Obeyed, Order};
+use crate::wire::Peer;
 use crate::{Wire, process};
 
 const INNER: &str = "run";
@@ -69,12 +70,12 @@ impl Daemon {
     /// `peer` is the supervisor. Returns the cgroup that it may tune.
     pub(super) fn enrol(
         &self,
-        peer: (u32, u32),
+        peer: Peer,
         id: &str,
         init: u32,
         tables: Option<&Tables>,
     ) -> Result<Cgroup> {
-        let (supervisor, owner) = peer;
+        let Peer { pid: supervisor, uid: owner } = peer;
         ensure!(
             id.len() == 12 && id.bytes().all(|it| matches!(it, b'0'..=b'9' | b'a'..=b'f')),
             "that is no run's id"
@@ -88,7 +89,7 @@ impl Daemon {
         let mut runs = lock(&self.runs);
         if let Some(earlier) = runs.get(id) {
             // The daemon before may have died in the middle of this.
-            ensure!((earlier.supervisor, earlier.owner) == peer, "that id is taken");
+            ensure!((earlier.supervisor, earlier.owner) == (supervisor, owner), "that id is taken");
         } else {
             let most = self.settings.runs_per_user;
             let has = runs.values().filter(|run| run.owner == owner).count();
@@ -200,13 +201,12 @@ impl Live {
 
     /// `by` may give this order.
     pub fn order(&self, by: Visitor, order: &Order) -> Result<Obeyed> {
-        let is_frozen = || self.outer.get("cgroup.freeze").trim() == "1";
         let overrides = by.rank == crate::archive::Rank::Admin && by.uid != self.owner;
         match order {
             Order::Pause if overrides => self.outer.freeze(true)?,
             Order::Resume if by.rank == crate::archive::Rank::Admin => self.outer.freeze(false)?,
             Order::Resume | Order::Reload => {
-                ensure!(!is_frozen(), "an administrator has paused it")
+                ensure!(!self.outer.is_asked_to_freeze(), "an administrator has paused it")
             }
             // So that it does nothing more while its supervisor is told why.
             Order::Kill => self.outer.freeze(true)?,
@@ -226,7 +226,7 @@ impl Live {
             },
             outcome => outcome?,
         };
-        if is_frozen() {
+        if self.outer.is_asked_to_freeze() {
             obeyed.condition = Condition::Paused;
         }
         Ok(obeyed)

@@ -24,7 +24,7 @@ use sd_notify::NotifyState;
 use crate::cgroup::Cgroup;
 use crate::kernel::{self, Kernel, Reports};
 use crate::protocol::{Bytes, Message};
-use crate::socket_path;
+use crate::wire::socket_path;
 use account::Account;
 use live::Live;
 pub use metrics::Endpoint;
@@ -168,8 +168,10 @@ impl Daemon {
         let mut runs = lock(&self.runs);
         runs.retain(|_, run| !run.remove_if_over());
         if let Ok(mut kernel) = self.kernel() {
+            let live: std::collections::HashSet<_> =
+                runs.values().map(|run| run.cgroup_id).collect();
             let mut gone = kernel.enrolled();
-            gone.retain(|cgroup| runs.values().all(|run| run.cgroup_id != *cgroup));
+            gone.retain(|cgroup| !live.contains(cgroup));
             gone.into_iter().for_each(|cgroup| kernel.release(cgroup));
         }
         // Only that of a user with no run can be removed.

@@ -16,6 +16,7 @@ use super::account::Seat;
 use super::live::Live;
 use crate::archive::{self, Rank};
 use crate::protocol::{Message, Order, Query, Request};
+use crate::wire::Peer;
 use crate::{Wire, kernel};
 
 /// What the index, the hashes and the signatures add to a request's own length, at most.
@@ -26,7 +27,7 @@ struct Session {
     seat: Seat,
     wire: Wire,
     /// Its process and user.
-    peer: (u32, u32),
+    peer: Peer,
     record: Option<Record>,
     writing: Option<(Arc<Live>, Chain)>,
 }
@@ -34,7 +35,7 @@ struct Session {
 pub fn start(daemon: &Arc<Daemon>, stream: UnixStream) -> Result<()> {
     let mut wire = Wire::new(stream)?;
     let peer = wire.peer()?;
-    let seat = match daemon.seat(peer.1) {
+    let seat = match daemon.seat(peer.uid) {
         Ok(seat) => seat,
         Err(error) => {
             daemon.counters.refused.fetch_add(1, SeqCst);
@@ -96,7 +97,7 @@ impl Session {
                 self.writing = None;
                 let (live, record) = (self.own(&run)?, opened(&mut self.record)?);
                 ensure!(
-                    self.peer.1 == 0 || record.run(&run)?.start.uid == self.peer.1,
+                    self.peer.uid == 0 || record.run(&run)?.start.uid == self.peer.uid,
                     "that id is taken"
                 );
                 Message::Reached(self.writing.insert((live, record.resume(&run)?)).1.position())
@@ -121,7 +122,7 @@ impl Session {
     }
 
     fn query(&mut self, query: Query) -> Result<()> {
-        let (visitor, record) = (self.daemon.visitor(self.peer.1), opened(&mut self.record)?);
+        let (visitor, record) = (self.daemon.visitor(self.peer.uid), opened(&mut self.record)?);
         if !matches!(query, Query::Verify(_) | Query::Prune(_)) {
             return archive::answer(record, visitor, query, |message| {
                 Ok(self.wire.tell(&message)?)
@@ -139,7 +140,7 @@ impl Session {
     }
 
     fn control(&mut self, id: &str, order: &Order) -> Result<()> {
-        let visitor = self.daemon.visitor(self.peer.1);
+        let visitor = self.daemon.visitor(self.peer.uid);
         visitor.run(opened(&mut self.record)?, id)?;
         let live = lock(&self.daemon.runs).get(id).cloned().context("it is not running")?;
         let may = visitor.rank == Rank::Admin || visitor.uid == live.owner;
@@ -160,14 +161,14 @@ impl Session {
     /// The run that this very client has enrolled.
     fn own(&self, id: &str) -> Result<Arc<Live>> {
         let live = lock(&self.daemon.runs).get(id).cloned();
-        live.filter(|it| (it.supervisor, it.owner) == self.peer)
+        live.filter(|it| (it.supervisor, it.owner) == (self.peer.pid, self.peer.uid))
             .context("this client has enrolled no such run")
     }
 
     fn begin(&mut self, start: Start, policy: &PolicyText) -> Result<()> {
         let live = self.own(&start.id)?;
         ensure!(
-            self.peer.1 == 0 || start.uid == self.peer.1,
+            self.peer.uid == 0 || start.uid == self.peer.uid,
             "only root can start a run as another user"
         );
         let start =

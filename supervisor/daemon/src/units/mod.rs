@@ -2,7 +2,7 @@
 
 mod declaration;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
@@ -13,6 +13,11 @@ pub const INSTANCE: &str = "AGENT_RUN_INSTANCE";
 
 /// In an instance's runtime directory: it was killed, and nothing that needs it may start it again.
 pub const KILLED: &str = "killed";
+
+/// What the unit's `RuntimeDirectory` comes to.
+pub fn runtime_directory(name: &str, instance: u8) -> PathBuf {
+    format!("/run/agent-run-{name}.{instance}").into()
+}
 
 /// The unit that stands for all instances.
 pub fn target(name: &str) -> String {

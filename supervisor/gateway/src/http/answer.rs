@@ -34,7 +34,7 @@ impl Errand {
             _ => {}
         }
         if is_stream {
-            return match body::decoded(&mut head.headers, body) {
+            return match super::encoding::decoded(&mut head.headers, body) {
                 Ok(body) => {
                     head.headers.remove(CONTENT_LENGTH);
                     Ok(self.stream(body))

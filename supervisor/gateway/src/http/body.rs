@@ -1,26 +1,21 @@
 //! Bodies on their way through: decoded, sifted and counted, a piece at a time.
 
-use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use async_compression::tokio::bufread::{BrotliDecoder, GzipDecoder, ZlibDecoder, ZstdDecoder};
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, BodyStream, Full, StreamBody};
 use hyper::HeaderMap;
 use hyper::body::{Body as _, Frame, Incoming, SizeHint};
-use hyper::header::{
-    CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, HeaderValue, TRANSFER_ENCODING,
-};
-use tokio::io::AsyncRead;
+use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderValue, TRANSFER_ENCODING};
 use tokio::runtime::Handle;
 use tokio::time::timeout;
-use tokio_util::io::{ReaderStream, StreamReader};
 
+use super::encoding::{decoded, encodings};
 use super::refusal::Answer;
 use crate::Connection;
 use crate::passage::Sending;
@@ -33,8 +28,6 @@ pub type Body = UnsyncBoxBody<Bytes, Error>;
 /// A body this small is sifted whole before any of it goes on, so that a denial is a clean one.
 const SMALL: u64 = 256 << 10;
 const FORM: &[u8] = b"application/x-www-form-urlencoded";
-const PIECE: usize = 64 << 10;
-const MAX_ENCODINGS: usize = 2;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 pub const ENCODED: &str = "its content encoding cannot be looked into";
@@ -156,59 +149,6 @@ pub fn sift_escaped(text: &[u8], sieve: &mut Sieve) -> Result<(), Error> {
         .pass(&[text, b"\n", &decoded].concat(), true)
         .map(drop)
         .map_err(|denial| Answer::from(denial).into())
-}
-
-fn encodings(headers: &HeaderMap) -> Vec<String> {
-    let values =
-        [CONTENT_ENCODING, TRANSFER_ENCODING].into_iter().flat_map(|it| headers.get_all(it));
-    values
-        .flat_map(|it| it.to_str().unwrap_or("?").split(','))
-        .map(|it| it.trim().to_ascii_lowercase())
-        .filter(|it| !["", "identity", "chunked", "aws-chunked"].contains(&it.as_str()))
-        .collect()
-}
-
-/// The body without its encodings, and `headers` made to fit. Or else the body as it was.
-pub fn decoded(headers: &mut HeaderMap, body: Body) -> Result<Body, Body> {
-    let encodings = encodings(headers);
-    let is_known = |it: &String| ["gzip", "x-gzip", "deflate", "br", "zstd"].contains(&it.as_str());
-    if encodings.len() > MAX_ENCODINGS || !encodings.iter().all(is_known) {
-        return Err(body);
-    }
-    if !encodings.is_empty() {
-        [CONTENT_ENCODING, CONTENT_LENGTH, TRANSFER_ENCODING]
-            .iter()
-            .for_each(|it| _ = headers.remove(it));
-    }
-    Ok(encodings.iter().rev().fold(body, |body, encoding| decode(encoding, body)))
-}
-
-fn decode(encoding: &str, body: Body) -> Body {
-    let encoded = StreamReader::new(body.into_data_stream().map_err(io::Error::other));
-    let decoded: Box<dyn AsyncRead + Send + Unpin> = match encoding {
-        "deflate" => Box::new(ZlibDecoder::new(encoded)),
-        "br" => Box::new(BrotliDecoder::new(encoded)),
-        "zstd" => {
-            // The window that RFC 9659 allows on the web, so that a frame cannot ask for more memory.
-            let mut decoder = ZstdDecoder::with_params(
-                encoded,
-                &[async_compression::zstd::DParameter::window_log_max(23)],
-            );
-            decoder.multiple_members(true);
-            Box::new(decoder)
-        }
-        _ => {
-            let mut decoder = GzipDecoder::new(encoded);
-            decoder.multiple_members(true);
-            Box::new(decoder)
-        }
-    };
-    // A small input can decode for a long time without ever waiting.
-    let pieces = ReaderStream::with_capacity(decoded, PIECE).then(|piece| async {
-        tokio::task::consume_budget().await;
-        piece.map(Frame::data).map_err(Error::from)
-    });
-    StreamBody::new(pieces).boxed_unsync()
 }
 
 fn sifted(body: Body, mut sieve: Sieve) -> Body {

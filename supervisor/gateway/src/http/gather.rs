@@ -7,7 +7,8 @@ use hyper::HeaderMap;
 use hyper::body::{Body as _, Frame};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::body::{Body, ENCODED, Error, decoded};
+use super::body::{Body, ENCODED, Error};
+use super::encoding::decoded;
 use crate::{MAX_MESSAGE, TOO_LONG};
 
 /// In bytes, for all the bodies of a run together.

@@ -3,6 +3,7 @@
 
 mod answer;
 mod body;
+mod encoding;
 mod errand;
 mod gather;
 mod one;

@@ -58,18 +58,7 @@ impl Session {
         if let Some(why) = connection.misdirection(&head) {
             return Err(refuse(Judgement::wall(&why)));
         }
-        let mut judgement = connection.settled(connection.judge(&mut head));
-        if judgement.needs_answer(gateway.policy.audits()) {
-            // The path has been normalised, and what is shown is what is sent.
-            let shown = format!("{} {}{}", head.method, connection.destination, head.uri.path());
-            if !Box::pin(connection.passage.witness.ask(Action::Request, &shown, judgement.clone()))
-                .await
-            {
-                judgement.reason.insert_str(0, "not approved: ");
-                return Err(judgement.into());
-            }
-            judgement = judgement.approved();
-        }
+        let judgement = connection.permit(&mut head).await?;
         if judgement.blocks(gateway.policy.audits()) {
             return Err(refuse(judgement));
         }
@@ -111,15 +100,11 @@ impl Session {
             .inject(&connection.destination, &mut head.headers, self.confidential)
             .await
             .map_err(refuse)?;
-        let meters = &gateway.meters;
-        let metered = meters
-            .admit(Resource::Upload, head_size.saturating_add(size))
-            .and_then(|()| meters.take(Resource::Requests, 1));
-        if let Err(exceeded) = metered.and_then(|()| meters.take(Resource::Upload, head_size)) {
+        if let Err(exceeded) = connection.charge(head_size, size) {
             refuse(exceeded.judgement.clone());
             return Err(Refusal::Answer(Answer::from(exceeded)));
         }
-        if meters.count(Resource::Upload) && !body.is_end_stream() {
+        if gateway.meters.count(Resource::Upload) && !body.is_end_stream() {
             body = body::counted(body, connection.clone());
         }
         connection.decide(Action::Request, &target, judgement);
@@ -136,6 +121,29 @@ impl Session {
 }
 
 impl Connection {
+    /// Judges the request, and asks a person if a rule says so. Fails only if they refuse.
+    async fn permit(&self, head: &mut Parts) -> Result<Judgement, Refusal> {
+        let mut judgement = self.settled(self.judge(head));
+        if !judgement.needs_answer(self.gateway.policy.audits()) {
+            return Ok(judgement);
+        }
+        // The path has been normalised, and what is shown is what is sent.
+        let shown = format!("{} {}{}", head.method, self.destination, head.uri.path());
+        if self.passage.witness.ask(Action::Request, &shown, judgement.clone()).await {
+            return Ok(judgement.approved());
+        }
+        judgement.reason.insert_str(0, "not approved: ");
+        Err(judgement.into())
+    }
+
+    /// Counts a request and its head, if its body will fit too.
+    fn charge(&self, head_size: u64, body_size: u64) -> Result<(), crate::meter::Exceeded> {
+        let meters = &self.gateway.meters;
+        meters.admit(Resource::Upload, head_size.saturating_add(body_size))?;
+        meters.take(Resource::Requests, 1)?;
+        meters.take(Resource::Upload, head_size)
+    }
+
     /// Why the request is for some other host than the one that was allowed.
     fn misdirection(&self, head: &Parts) -> Option<String> {
         let header =

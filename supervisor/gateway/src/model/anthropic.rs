@@ -61,7 +61,8 @@ impl Dialect for Messages {
                 .flat_map(|it| items(it).iter().enumerate())
                 .map(|(index, it)| (json!(index), it));
             let blocks = whole.chain([(message["index"].clone(), &message["content_block"])]);
-            for (index, block) in blocks.filter(|(_, block)| block["type"] == "tool_use") {
+            let uses = blocks.filter(|(_, block)| block["type"] == "tool_use");
+            for (index, block) in uses.take(super::reply::MAX_CALLS + 1 - calls.len()) {
                 let deltas = messages[at..].iter().filter(|it| it["index"] == index);
                 let spelled: String = deltas.map(|it| text(&it["delta"]["partial_json"])).collect();
                 let input =

@@ -119,7 +119,7 @@ fn fragments(part: &Value) -> impl Iterator<Item = (Option<u64>, Value)> {
 }
 
 fn join(messages: &[Value]) -> Vec<Joined> {
-    let mut calls: Vec<Joined> = Vec::new();
+    let (mut calls, mut latest) = (Vec::<Joined>::new(), std::collections::HashMap::new());
     for offered in messages.iter().flat_map(|it| items(&it["choices"])) {
         let choice = count(&offered["index"]);
         for (index, mut entry) in PARTS.iter().flat_map(|name| fragments(&offered[name])) {
@@ -131,10 +131,13 @@ fn join(messages: &[Value]) -> Vec<Joined> {
             // Some servers give every call index 0, and tell them apart by id.
             let continues =
                 |it: &&mut Joined| text(&entry["id"]).is_empty() || entry["id"] == it.entry["id"];
-            let earlier = calls.iter_mut().rfind(|it| (it.choice, it.index) == (choice, index));
+            let earlier = latest.get(&(choice, index)).map(|at: &usize| &mut calls[*at]);
             match earlier.filter(continues) {
                 Some(earlier) => extend(&mut earlier.entry, &entry),
-                None => calls.push(Joined { choice, index, entry }),
+                None => {
+                    latest.insert((choice, index), calls.len());
+                    calls.push(Joined { choice, index, entry })
+                }
             }
         }
     }

@@ -18,7 +18,8 @@ const DONE: &str = "[DONE]";
 /// How often a client whose events are held is shown that the stream lives.
 const SIGN_OF_LIFE: Duration = Duration::from_secs(10);
 
-const MAX_CALLS: usize = 1024;
+/// A dialect may stop looking once it has found one more.
+pub const MAX_CALLS: usize = 1024;
 
 pub struct Reply {
     referee: Referee,

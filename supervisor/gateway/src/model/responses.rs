@@ -61,9 +61,10 @@ impl Dialect for Responses {
         for message in messages {
             let whole = OUTPUT.iter().filter_map(|it| message.pointer(it)).flat_map(items);
             for call in whole.chain([&message["item"]]).filter_map(call) {
+                let has_room = calls.len() <= super::reply::MAX_CALLS;
                 match calls.iter_mut().find(|it| it.key == call.key && !it.key.is_null()) {
                     Some(earlier) => *earlier = call,
-                    None => calls.push(call),
+                    None => calls.extend(has_room.then_some(call)),
                 }
             }
         }

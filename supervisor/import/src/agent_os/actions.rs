@@ -1,9 +1,10 @@
 //! Rules on named actions: `rules` with an `effect`, and a kernel's `policies`.
 
+use agent_run_policy::Key;
 use anyhow::Result;
 
 use super::block;
-use crate::draft::{Draft, List};
+use crate::draft::Draft;
 use crate::node::Node;
 use crate::ordered::{self, Action, Rule};
 use crate::path::{Syntax, literal};
@@ -71,7 +72,7 @@ fn take(item: &Node, effect: Option<&str>, rules: &mut Vec<Rule>, draft: &mut Dr
         return Ok(());
     }
     if asks(item)? {
-        draft.add(List::ToolAsk, [tool(action.text()?)]);
+        draft.add(Key::ToolAsk, [tool(action.text()?)]);
         if kind(action.text()?).is_some() {
             draft.lose(item, "only a tool of this name is asked about");
         }
@@ -120,7 +121,7 @@ fn add(
 ) {
     let name = format!("{} ({action} {on})", item.place());
     if !allows && (kind(action).is_none() || (action == "*" && on == "*")) {
-        draft.add(List::ToolDeny, [tool(action)]);
+        draft.add(Key::ToolDeny, [tool(action)]);
     }
     let object = match (kind(action), on) {
         (Some(Action::Net), "external:*") if !allows => "*".into(),

@@ -3,10 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
+use agent_run_policy::Key;
 use anyhow::Result;
 
 use super::block;
-use crate::draft::{Draft, List};
+use crate::draft::Draft;
 use crate::node::Node;
 use crate::path::literal;
 
@@ -70,7 +71,7 @@ fn resources(defaults: &Node, draft: &mut Draft) -> Result<()> {
         defaults.get(from).count()?.inspect(|it| draft.set("limits", key, format!("{it}{unit}")));
     }
     if defaults.get("network_default").choice(&["allow", "deny"])? == Some("allow") {
-        draft.add(List::NetAllow, ["*:*"]);
+        draft.add(Key::NetAllow, ["*:*"]);
     }
     Ok(())
 }
@@ -95,10 +96,10 @@ impl<'a> Found<'a> {
             }
             _ if allows => draft.narrow(name, "not granted"),
             ("tool_name", "contains") => {
-                draft.add(List::ToolDeny, [format!("*{}*", literal(value.text()?))])
+                draft.add(Key::ToolDeny, [format!("*{}*", literal(value.text()?))])
             }
             ("tool_name", "matches") if let Some(globs) = globs(value.text()?) => {
-                draft.add(List::ToolDeny, globs)
+                draft.add(Key::ToolDeny, globs)
             }
             ("token_count" | "tool_call_count", "gt" | "gte") => {
                 let bound = value.count()?.ok_or_else(|| value.expected("a number"))?;
@@ -123,8 +124,8 @@ impl<'a> Found<'a> {
         let names: BTreeSet<_> = self.tools.iter().flat_map(|rule| &rule.names).collect();
         let exceptions = names.into_iter().filter(|it| allows(it) != others).map(|it| literal(it));
         match others {
-            true => draft.add(List::ToolDeny, exceptions),
-            false => draft.list(List::ToolAllow).extend(exceptions),
+            true => draft.add(Key::ToolDeny, exceptions),
+            false => draft.list(Key::ToolAllow).extend(exceptions),
         }
     }
 }

@@ -1,9 +1,10 @@
 //! The fields of a `GovernancePolicy`.
 
+use agent_run_policy::Key;
 use anyhow::Result;
 
 use super::block;
-use crate::draft::{Draft, List};
+use crate::draft::Draft;
 use crate::node::Node;
 use crate::path::literal;
 
@@ -31,10 +32,10 @@ pub fn convert(root: &Node, draft: &mut Draft) -> Result<()> {
     let mut tools = tools.iter().map(|it| it.text().map(literal)).collect::<Result<Vec<_>>>()?;
     if root.get("require_human_approval").flag()? == Some(true) {
         tools.extend(tools.is_empty().then(|| "*".into()));
-        draft.list(List::ToolAllow);
-        draft.add(List::ToolAsk, tools);
+        draft.list(Key::ToolAllow);
+        draft.add(Key::ToolAsk, tools);
     } else {
-        draft.add(List::ToolAllow, tools);
+        draft.add(Key::ToolAllow, tools);
     }
 
     for item in root.get("blocked_patterns").items()? {

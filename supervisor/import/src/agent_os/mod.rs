@@ -4,9 +4,10 @@ mod actions;
 mod conditions;
 mod governance;
 
+use agent_run_policy::Key;
 use anyhow::Result;
 
-use crate::draft::{Draft, List};
+use crate::draft::Draft;
 use crate::node::Node;
 
 /// Keys by which its files are known.
@@ -45,7 +46,7 @@ fn block(what: &Node, pattern: &str, draft: &mut Draft) {
     let built =
         regex::bytes::RegexBuilder::new(&pattern).unicode(false).size_limit(1 << 16).build();
     if built.is_ok_and(|it| !it.is_match(b"")) {
-        draft.add(List::ContentDeny, [pattern]);
+        draft.add(Key::ContentDeny, [pattern]);
         draft.lose(what, "refused in what the run sends, but not in the arguments of local tools");
     } else {
         draft.lose(what, "the pattern cannot be converted");

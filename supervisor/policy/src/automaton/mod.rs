@@ -11,8 +11,8 @@ use std::path::Path;
 use agent_run_matcher::{Cell, Entry, LANES, List, Matches, Tables, Walk};
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
 use crate::glob::{Part, PathGlob};
+use crate::{Context, Error};
 use lane::Pattern;
 pub use lane::{Lane, Unstored};
 
@@ -74,8 +74,8 @@ impl<'a> Builder<'a> {
         self.lanes[lane].push((glob, list, entry));
     }
 
-    /// `cache` is where lanes that were compiled before may be found.
-    pub fn build(self, cache: &Path) -> Result<Automaton, Error> {
+    pub fn build(self, context: &Context) -> Result<Automaton, Error> {
+        let cache = &context.state_dir.join("compiled");
         let mut automaton = Automaton {
             cells: Vec::new(),
             matches: Vec::new(),

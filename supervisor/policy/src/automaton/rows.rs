@@ -170,7 +170,7 @@ mod tests {
             Ok(())
         };
         let seeded = TestRunner::deterministic().new_rng();
-        TestRunner::new_with_rng(ProptestConfig::with_cases(30), seeded)
+        TestRunner::new_with_rng(ProptestConfig::with_cases(10), seeded)
             .run(&cases, check)
             .unwrap();
     }

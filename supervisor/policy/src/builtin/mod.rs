@@ -59,6 +59,13 @@ impl Findings {
     }
 }
 
+/// The entry for exactly `host`, on `port` unless it has its own.
+fn destination(host: &str, port: u16) -> Option<String> {
+    let has_port = host.contains(':') && !host.ends_with(']');
+    let spelled = if has_port { host.into() } else { format!("{host}:{port}") };
+    Some(crate::net::Pattern::parse(&spelled).ok()?.destination()?.to_string())
+}
+
 /// Adds the rules that the built-in layers among `sources` find, and returns the files that they give.
 pub(crate) fn complete(
     document: &mut Document,

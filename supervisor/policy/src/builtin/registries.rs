@@ -11,7 +11,6 @@ use toml_edit::{DocumentMut, Item, value};
 use super::Findings;
 use crate::Context;
 use crate::git::read_small;
-use crate::net::Pattern;
 use crate::text::toml_string;
 
 struct Registry {
@@ -32,9 +31,7 @@ impl Registry {
         // The last `@` in the authority: a password may hold one.
         let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
         let (host, path) = (authority.rsplit('@').next()?, path.split(['?', '#']).next()?);
-        let has_port = host.contains(':') && !host.ends_with(']');
-        let spelled = if has_port { host.into() } else { format!("{host}:{port}") };
-        let destination = Pattern::parse(&spelled).ok()?.destination()?.to_string();
+        let destination = super::destination(host, port)?;
         // An `@` that begins no name ends a password that held a slash.
         let is_path = !path.contains(char::is_whitespace) && !path.replace("/@", "").contains('@');
         is_path.then(|| Registry { url: format!("{scheme}://{host}{path}"), destination })
@@ -58,12 +55,8 @@ fn variable<'a>(name: &str, context: &'a Context) -> Option<&'a str> {
     context.var(name)?.to_str()
 }
 
-fn place(name: &str, in_home: &str, context: &Context) -> PathBuf {
-    context.var(name).map_or_else(|| context.home.join(in_home), PathBuf::from)
-}
-
 pub(super) fn node(found: &mut Findings, context: &Context) {
-    let settings = text(&place("NPM_CONFIG_USERCONFIG", ".npmrc", context), context);
+    let settings = text(&context.place("NPM_CONFIG_USERCONFIG", ".npmrc"), context);
     let written = settings.lines().filter_map(|line| line.split_once('='));
     let is_registry =
         |key: &str| key == "registry" || (key.starts_with('@') && key.ends_with(":registry"));
@@ -136,7 +129,7 @@ fn uv_indexes(config: &Path, context: &Context) -> Indexes {
 }
 
 pub(super) fn python(found: &mut Findings, context: &Context) {
-    let config = place("XDG_CONFIG_HOME", ".config", context);
+    let config = context.place("XDG_CONFIG_HOME", ".config");
     let files =
         ["/etc/pip.conf".into(), context.home.join(".pip/pip.conf"), config.join("pip/pip.conf")];
     let files = files.into_iter().chain(context.var("PIP_CONFIG_FILE").map(PathBuf::from));
@@ -162,7 +155,7 @@ pub(super) fn python(found: &mut Findings, context: &Context) {
 }
 
 pub(super) fn rust(found: &mut Findings, context: &Context) {
-    let home = place("CARGO_HOME", ".cargo", context);
+    let home = context.place("CARGO_HOME", ".cargo");
     let written = ["config", "config.toml"].map(|name| text(&home.join(name), context));
     let settings = written.iter().find(|it| !it.is_empty()).and_then(|it| it.parse().ok());
     let settings: DocumentMut = settings.unwrap_or_default();

@@ -7,7 +7,6 @@ use super::Findings;
 use crate::document::Document;
 use crate::git::Repository;
 use crate::glob::escape;
-use crate::net::Pattern;
 use crate::text::toml_string;
 use crate::{Context, Key};
 
@@ -37,10 +36,7 @@ fn ssh_host(url: &str) -> Option<String> {
                 .0
         }
     };
-    let host = authority.rsplit('@').next()?;
-    let has_port = host.contains(':') && !host.ends_with(']');
-    let spelled = if has_port { host.into() } else { format!("{host}:22") };
-    Some(Pattern::parse(&spelled).ok()?.destination()?.to_string())
+    super::destination(authority.rsplit('@').next()?, 22)
 }
 
 #[cfg(test)]

@@ -2,7 +2,8 @@
 
 use toml::de::{DeTable, DeValue};
 
-use super::reader::{Reader, Value, amount};
+use super::reader::{Reader, Value};
+use super::values::amount;
 use crate::glob::Word;
 use crate::models::{Format, Price};
 use crate::net::Pattern;

@@ -3,6 +3,7 @@
 mod after;
 mod agents;
 mod reader;
+mod values;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

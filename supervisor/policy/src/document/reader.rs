@@ -1,14 +1,14 @@
 //! One layer's TOML, checked against the policy language.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::values::amount;
 use super::{Document, Level, Mode, OnViolation, WrittenSecret};
 use crate::limits::{Bounded, Limit};
-use crate::quota::{Quota, Resource, duration};
+use crate::quota::{Quota, Resource};
 use crate::rule::Source;
 use crate::text::closest;
 use crate::{Error, Key, Origin, Rule};
@@ -170,30 +170,8 @@ impl Reader<'_> {
                 self.document.approvals.command = Some(self.string(name, value)?.0)
             }
             "approvals.prompt" => self.document.approvals.prompt = Some(self.boolean(name, value)?),
-            "secrets" => {
-                let table = value.get_ref().as_table();
-                for (key, value) in table.ok_or_else(|| {
-                    self.expected(value, name, "a table", "[secrets.GITHUB_TOKEN]")
-                })? {
-                    self.document.secrets.push(self.secret(
-                        key.get_ref(),
-                        self.origin(key.span()),
-                        value,
-                    )?);
-                }
-            }
-            "env.set" => {
-                for (variable, text, origin) in self.pairs(name, value)? {
-                    if variable.is_empty() || variable.contains(['=', '\0']) || text.contains('\0')
-                    {
-                        let error = Error::new("this cannot be an environment variable");
-                        return Err(error
-                            .help("a name has no `=`, and nothing has NUL")
-                            .at(&origin));
-                    }
-                    self.document.set.insert(variable, text);
-                }
-            }
+            "secrets" => self.secrets(name, value)?,
+            "env.set" => self.variables(name, value)?,
             _ if SECTIONS.contains(&name) => {
                 let example = format!("[{name}]");
                 let table = value.get_ref().as_table();
@@ -236,56 +214,6 @@ impl Reader<'_> {
         Ok(document)
     }
 
-    pub(super) fn expected(&self, value: &Value, name: &str, what: &str, example: &str) -> Error {
-        Error::new(format!("`{name}` must be {what}"))
-            .help(format!("for example: {example}"))
-            .at(&self.origin(value.span()))
-    }
-
-    fn boolean(&self, name: &str, value: &Value) -> Result<bool, Error> {
-        let example = format!("{name} = false");
-        value
-            .get_ref()
-            .as_bool()
-            .ok_or_else(|| self.expected(value, name, "true or false", &example))
-    }
-
-    pub(super) fn choice<T: Copy>(
-        &self,
-        name: &str,
-        value: &Value,
-        of: &[(&str, T)],
-    ) -> Result<T, Error> {
-        let given = value.get_ref().as_str().unwrap_or_default().trim();
-        of.iter().find(|(word, _)| *word == given).map(|(_, choice)| *choice).ok_or_else(|| {
-            let words = of.iter().map(|(word, _)| *word);
-            let all = words.clone().map(|word| format!("\"{word}\"")).collect::<Vec<_>>();
-            let example = format!("{name} = \"{}\"", closest(given, words).unwrap_or(of[0].0));
-            self.expected(value, name, &all.join(" or "), &example)
-        })
-    }
-
-    fn list<'v>(&self, name: &str, value: &'v Value<'v>) -> Result<&'v [Value<'v>], Error> {
-        let example = || format!("{name} = [\"{}\"]", value.get_ref().as_str().unwrap_or("..."));
-        value
-            .get_ref()
-            .as_array()
-            .map(|items| &items[..])
-            .ok_or_else(|| self.expected(value, name, "a list", &example()))
-    }
-
-    pub(super) fn string(&self, name: &str, value: &Value) -> Result<(String, Origin), Error> {
-        let text = value
-            .get_ref()
-            .as_str()
-            .ok_or_else(|| self.expected(value, name, "text in quotes", "\"text\""))?;
-        Ok((text.into(), self.origin(value.span())))
-    }
-
-    fn strings(&self, name: &str, value: &Value) -> Result<Vec<(String, Origin)>, Error> {
-        self.list(name, value)?.iter().map(|item| self.string(name, item)).collect()
-    }
-
     fn rule_for_program(&self, key: Key, item: &Value, table: &DeTable) -> Result<Rule, Error> {
         let field = |name| table.get(name).and_then(|it| it.get_ref().as_str());
         let example = "{ to = \"git.example.com:22\", program = \"git\" }";
@@ -299,24 +227,24 @@ impl Reader<'_> {
         })
     }
 
-    fn port(&self, name: &str, value: &Value) -> Result<(u16, Origin), Error> {
-        let port = value
-            .get_ref()
-            .as_integer()
-            .and_then(|it| u16::from_str_radix(it.as_str(), it.radix()).ok())
-            .filter(|it| *it > 0);
-        Ok((
-            port.ok_or_else(|| {
-                self.expected(value, name, "ports from 1 to 65535", "publish = [3000]")
-            })?,
-            self.origin(value.span()),
-        ))
+    fn variables(&mut self, name: &str, value: &Value) -> Result<(), Error> {
+        for (variable, text, origin) in self.pairs(name, value)? {
+            if variable.is_empty() || variable.contains(['=', '\0']) || text.contains('\0') {
+                let error = Error::new("this cannot be an environment variable");
+                return Err(error.help("a name has no `=`, and nothing has NUL").at(&origin));
+            }
+            self.document.set.insert(variable, text);
+        }
+        Ok(())
     }
 
-    fn duration(&self, name: &str, value: &Value) -> Result<Duration, Error> {
-        let example = format!("{name} = \"30m\"");
-        duration(amount(value))
-            .ok_or_else(|| self.expected(value, name, "a number of s, m, h or d", &example))
+    fn secrets(&mut self, name: &str, value: &Value) -> Result<(), Error> {
+        let wrong = || self.expected(value, name, "a table", "[secrets.GITHUB_TOKEN]");
+        for (key, value) in value.get_ref().as_table().ok_or_else(wrong)? {
+            let secret = self.secret(key.get_ref(), self.origin(key.span()), value)?;
+            self.document.secrets.push(secret);
+        }
+        Ok(())
     }
 
     fn secret(&self, name: &str, origin: Origin, value: &Value) -> Result<WrittenSecret, Error> {
@@ -353,28 +281,6 @@ impl Reader<'_> {
             }
         }
         Ok(secret)
-    }
-
-    fn pairs(&self, name: &str, value: &Value) -> Result<Vec<(String, String, Origin)>, Error> {
-        let example = format!("{name} = {{ \"name\" = \"value\" }}");
-        let wrong = |value| self.expected(value, name, "a table of strings", &example);
-        let table = value.get_ref().as_table().ok_or_else(|| wrong(value))?;
-        table
-            .iter()
-            .map(|(key, item)| match item.get_ref().as_str() {
-                Some(text) => Ok((key.get_ref().to_string(), text.into(), self.origin(key.span()))),
-                None => Err(wrong(item)),
-            })
-            .collect()
-    }
-}
-
-/// The text of a decimal number or a string.
-pub(super) fn amount<'v>(value: &'v Value) -> &'v str {
-    match value.get_ref() {
-        DeValue::Integer(number) if number.radix() == 10 => number.as_str(),
-        DeValue::Float(number) => number.as_str(),
-        other => other.as_str().unwrap_or_default(),
     }
 }
 

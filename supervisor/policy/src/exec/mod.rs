@@ -10,6 +10,7 @@ use agent_run_matcher::{Access, List};
 
 pub use invocation::{HEAD_LEN, Invocation};
 pub(crate) use rule::{ExecRule, find_program, is_program, spell_program};
+pub(crate) use rule::{head, locate};
 
 use serde::{Deserialize, Serialize};
 
@@ -50,7 +51,7 @@ pub struct Outcome {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Lists {
-    /// `None` where the host's policy has no such list.
+    /// `None` where the host's policy, or an `[[after]]` block, has no such list.
     allow: Option<Vec<ExecRule>>,
     ask: Vec<ExecRule>,
     deny: Vec<ExecRule>,
@@ -102,7 +103,7 @@ impl ExecRules {
         [&self.own, &self.ceiling].into_iter().flat_map(Lists::denied_programs).collect()
     }
 
-    /// The same for each block's triggers and effects, in turn.
+    /// The programs that are denied by each block's triggers and effects, in turn.
     pub(crate) fn denied_later(&self) -> impl Iterator<Item = Vec<Listed>> {
         self.after.all().map(Lists::denied_programs)
     }

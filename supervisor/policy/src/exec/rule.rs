@@ -1,14 +1,16 @@
-//! One entry of `exec.allow` or `exec.deny`.
+//! One entry of `exec.allow`, `exec.ask` or `exec.deny`.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fs;
+use std::fs::File;
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{DEFAULT_PATH, Invocation};
+use super::Invocation;
 use crate::files::FileRules;
 use crate::files::grant::{Located, PathRule, WritableTrees};
 use crate::glob::{PathGlob, Word, escape, literal};
@@ -89,7 +91,7 @@ impl ExecRule {
             (renamed && !planted && !is_multi_call(&path, &found.path))
                 .then(|| PathGlob::exactly(found.path))
         };
-        let search = context.var("PATH").map_or(OsStr::new(DEFAULT_PATH), OsString::as_os_str);
+        let search = context.search_path();
         let paths = names
             .filter_map(|name| find_program(OsStr::from_bytes(&name), search).and_then(aliased))
             .collect();
@@ -126,6 +128,18 @@ pub fn find_program(name: &OsStr, search: &OsStr) -> Option<PathBuf> {
     let mut candidates =
         std::env::split_paths(search).filter(|dir| dir.is_absolute()).map(|dir| dir.join(name));
     candidates.find(|path| is_program(path))
+}
+
+/// A program that is not installed is judged as if it were.
+pub(crate) fn locate(name: &Path, search: &OsStr) -> PathBuf {
+    find_program(name.as_os_str(), search).unwrap_or_else(|| Path::new("/usr/bin").join(name))
+}
+
+/// The first bytes of `path`, if it is a program.
+pub(crate) fn head(path: &Path) -> Option<Vec<u8>> {
+    let mut head = is_program(path).then(Vec::new)?;
+    _ = File::open(path).and_then(|it| it.take(super::HEAD_LEN as u64).read_to_end(&mut head));
+    Some(head)
 }
 
 pub fn is_program(path: &Path) -> bool {

@@ -46,7 +46,7 @@ pub(super) fn compile(
             let entry = Entry::new(index, rule.negated);
             globs.iter().for_each(|glob| builder.add(glob, &context.workspace, *list, entry));
         }
-        builder.build(&context.state_dir.join("compiled"))
+        builder.build(context)
     })
 }
 

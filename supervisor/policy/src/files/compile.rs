@@ -48,9 +48,7 @@ pub(crate) fn compile(
     for Secret { from, origin, .. } in secrets {
         if let Provider::File(path) = from {
             let rule = Rule::new(Key::Deny, &path.to_string_lossy(), origin.clone());
-            let found = resolver.resolve(path);
-            let places = found.links.into_iter().map(|link| link.at).chain([found.path]);
-            table.add(List::CeilingDeny, &rule, places.map(PathGlob::exactly).collect());
+            table.add(List::CeilingDeny, &rule, every_name(path, resolver).collect());
         }
     }
     let has_read_exceptions = table.entries.iter().any(limits_reading);
@@ -73,9 +71,7 @@ pub(crate) fn compile(
             builder.add(glob, &context.workspace, *list, entry);
         }
     }
-    let mut automaton = builder
-        .build(&context.state_dir.join("compiled"))
-        .map_err(|error| blame(error, &table.entries))?;
+    let mut automaton = builder.build(context).map_err(|error| blame(error, &table.entries))?;
     let after = super::after::compile(
         [&layers.document, &layers.ceiling],
         &mut table.entries,
@@ -103,6 +99,12 @@ fn blame(error: Error, entries: &[Listed]) -> Error {
         Some(rule) => error.at(&rule.origin),
         None => error,
     }
+}
+
+/// The file, and each symlink on the way to it. A link's own path is all that a rule on it covers.
+fn every_name(path: &Path, resolver: &Resolver) -> impl Iterator<Item = PathGlob> + use<> {
+    let found = resolver.resolve(path);
+    found.links.into_iter().map(|link| link.at).chain([found.path]).map(PathGlob::exactly)
 }
 
 fn is_probe(globs: &[PathGlob]) -> bool {
@@ -171,16 +173,7 @@ impl Table<'_> {
     fn add_guards(&mut self, layers: &Layers, resolver: &Resolver) {
         let context = self.context;
         let mut guard = |list, key, reason, paths: &mut dyn Iterator<Item = &Path>| {
-            let globs = paths.flat_map(|path| {
-                let found = resolver.resolve(path);
-                // A symlink on the way must stay too. Its own path is all that a rule on it covers.
-                found
-                    .links
-                    .into_iter()
-                    .map(|link| link.at)
-                    .chain([found.path])
-                    .map(PathGlob::exactly)
-            });
+            let globs = paths.flat_map(|path| every_name(path, resolver));
             self.entries.push(Listed {
                 list,
                 rule: Rule::guard(key, reason),

@@ -31,9 +31,7 @@ impl Repository {
     pub fn discover(context: &Context) -> Repository {
         let mut repository =
             Repository { directories: directories(&context.workspace), ..Repository::default() };
-        let config_home = context
-            .var("XDG_CONFIG_HOME")
-            .map_or_else(|| context.home.join(".config"), PathBuf::from);
+        let config_home = context.place("XDG_CONFIG_HOME", ".config");
         let global = match context.var("GIT_CONFIG_GLOBAL") {
             Some(path) => vec![context.cwd.join(path)],
             None => vec![config_home.join("git/config"), context.home.join(".gitconfig")],
@@ -186,8 +184,10 @@ impl Repository {
     /// The user's global ignore patterns.
     pub fn ignores(&self, context: &Context) -> Vec<u8> {
         let chosen = self.global.iter().rfind(|it| it.is("core", "excludesfile"));
-        let path =
-            expand(chosen.map_or("~/.config/git/ignore", Setting::text), &context.home, context);
+        let path = match chosen {
+            Some(setting) => expand(setting.text(), &context.home, context),
+            None => context.place("XDG_CONFIG_HOME", ".config").join("git/ignore"),
+        };
         read_small(&path).unwrap_or_default()
     }
 }

@@ -114,14 +114,9 @@ impl Vetting<'_> {
         setting.is("core", "worktree")
             && tree.is_some_and(|tree| {
                 let walk = self.files.automaton.walk(&tree);
-                let superproject = self
-                    .path
-                    .ancestors()
-                    .find(|dir| dir.ends_with("modules"))
-                    .and_then(Path::parent);
                 walk.ruling(Access::Write, false).allowed
                     && !walk.in_scratch()
-                    && superproject.is_some()
+                    && self.path.ancestors().any(|dir| dir.ends_with("modules"))
                     && !tree.iter().any(|name| name == ".git")
             })
     }

@@ -216,11 +216,10 @@ impl Lesson {
 
 /// The top of a new policy.
 pub fn preamble(remark: &str, extends: &[String]) -> String {
-    let parents: Vec<_> = extends.iter().map(|name| toml_string(name)).collect();
-    let extends = if parents.is_empty() {
+    let extends = if extends.is_empty() {
         String::new()
     } else {
-        format!("extends = [{}]\n", parents.join(", "))
+        format!("extends = {}\n", crate::text::toml_list(extends))
     };
     format!("# {}\nversion = 1\n{extends}", printable(remark))
 }

@@ -3,10 +3,10 @@
 mod after;
 mod entry;
 mod host;
+mod lists;
 mod pattern;
 mod request;
 
-use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use host::{Destination, Host, HostName, is_public};
+pub use lists::Client;
 pub use pattern::Pattern;
 pub use request::UrlPath;
 
@@ -26,25 +27,11 @@ use crate::glob::escape;
 use crate::resolve::{Resolved, Resolver};
 use crate::{Context, Error, Judgement, Key, Verdict};
 use entry::{Entry, Target, gives_host_away};
+use lists::{Lists, Subject};
 use pattern::Hosts;
 
 /// Each takes a socket, and they are handed over in one message.
 pub const MAX_UDP_GRANTS: usize = 32;
-
-/// Who is connecting, as the numbers of the entries' programs that it is.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Client(Vec<usize>);
-
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Lists {
-    /// `None` where the host's policy has no such list.
-    allow: Option<Vec<Entry>>,
-    ask: Vec<Entry>,
-    deny: Vec<Entry>,
-    pins: HashMap<HostName, IpAddr>,
-    cited: String,
-    firm: bool,
-}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct NetRules {
@@ -53,17 +40,6 @@ pub struct NetRules {
     pub(crate) after: Staged<Lists>,
     /// The run's ports that are reachable on the host's loopback.
     pub published: Vec<u16>,
-}
-
-/// What is being judged.
-struct Subject<'a> {
-    client: &'a Client,
-    /// The entry that would name it.
-    spelled: String,
-    /// Set if it is a connection, as opposed to a request on one.
-    connecting: Option<&'a Destination>,
-    /// The flag says that a bare host stands for every port, as it does where an entry takes away.
-    matches: &'a dyn Fn(&Entry, bool) -> bool,
 }
 
 impl NetRules {
@@ -75,28 +51,10 @@ impl NetRules {
     ) -> Result<NetRules, Error> {
         let mut numbers = 0..;
         let mut lists = |document: &Document, firm: bool, must_allow: bool| {
-            let mut list = |key| {
-                let rules = document.list(key).zip(&mut numbers);
-                let parsed = rules.map(|(rule, number)| {
-                    Entry::parse(rule, number, context, resolver, trees)
-                        .map_err(|error| error.at(&rule.origin))
-                });
-                parsed.collect::<Result<Vec<_>, _>>()
+            let parse = |rule: &_| {
+                Entry::parse(rule, numbers.next().unwrap_or_default(), context, resolver, trees)
             };
-            let binds = must_allow || document.declared(Key::NetAllow).is_some();
-            let allow = binds.then(|| list(Key::NetAllow)).transpose()?;
-            let pins = document.hosts.iter().map(|(name, address, origin)| {
-                pin(name, address).map_err(|error| error.at(origin))
-            });
-            let pins = pins.collect::<Result<_, _>>()?;
-            Ok::<_, Error>(Lists {
-                allow,
-                ask: list(Key::NetAsk)?,
-                deny: list(Key::NetDeny)?,
-                pins,
-                cited: document.cite(Key::NetAllow),
-                firm,
-            })
+            Lists::compile(document, firm, must_allow, parse)
         };
         let mut published: Vec<_> = own.publish.iter().flatten().map(|(port, _)| *port).collect();
         published.sort_unstable();
@@ -144,9 +102,10 @@ impl NetRules {
     /// The client that runs any of the executables at `paths`.
     pub fn client(&self, paths: Vec<PathBuf>, files: &FileRules) -> Client {
         let call = Invocation { paths, args: Vec::new() };
-        let programs = self
-            .entries()
-            .chain(self.after.all().flat_map(Lists::entries))
+        let programs = [&self.own, &self.ceiling]
+            .into_iter()
+            .chain(self.after.all())
+            .flat_map(Lists::entries)
             .filter_map(|entry| entry.program.as_ref());
         Client(
             programs
@@ -264,7 +223,6 @@ impl NetRules {
             Target::Tcp(pattern) => {
                 tightens
                     && entry.rule.key != Key::NetAsk
-                    && (entry.rule.key == Key::NetDeny || entry.rule.negated)
                     && (entry.is_everything() || pattern.matches(destination, true))
             }
             _ => false,
@@ -369,64 +327,6 @@ impl NetRules {
     }
 }
 
-impl Client {
-    fn is_subject_to(&self, entry: &Entry) -> bool {
-        entry.program.as_ref().is_none_or(|(number, _)| self.0.contains(number))
-    }
-}
-
-impl Lists {
-    fn entries(&self) -> impl Iterator<Item = &Entry> {
-        self.allow.iter().flatten().chain(&self.ask).chain(&self.deny)
-    }
-
-    fn denial(&self, subject: &Subject) -> Option<Judgement> {
-        let Entry { rule, .. } = self
-            .deny
-            .iter()
-            .rfind(|it| subject.client.is_subject_to(it) && (subject.matches)(it, true))?;
-        (!rule.negated).then(|| {
-            Judgement::by(rule, false, self.firm)
-                .fixed_by(Key::NetDeny.line(&format!("!{}", subject.spelled)))
-        })
-    }
-
-    fn judge(&self, subject: &Subject) -> Option<Judgement> {
-        let last = |list: &Vec<Entry>| match list
-            .iter()
-            .rfind(|it| subject.client.is_subject_to(it) && (subject.matches)(it, it.rule.negated))
-        {
-            Some(Entry { rule, .. }) => {
-                Judgement::by(rule, !rule.negated, self.firm && rule.negated)
-            }
-            None => Judgement::ungranted(&self.cited, self.firm),
-        };
-        let grant = self
-            .allow
-            .as_ref()
-            .map(|list| last(list).fixed_by(Key::NetAllow.line(&subject.spelled)));
-        if let Some(denial) = self.denial(subject) {
-            return Judgement::overrule(Some(denial), grant);
-        }
-        let entries = || self.ask.iter().filter(|it| subject.client.is_subject_to(it));
-        // A connection is let through to the requests on it that are to be asked about.
-        let leads_to_question = |it: &&Entry| {
-            matches!((&it.target, subject.connecting), (Target::Request(request), Some(to))
-                if !it.rule.negated && request.destination.matches(to, true))
-        };
-        let grant = match entries().rfind(leads_to_question) {
-            Some(entry) if grant.as_ref().is_some_and(|it| !it.allowed) => {
-                Some(Judgement::by(&entry.rule, true, false))
-            }
-            _ => grant,
-        };
-        let matching = entries().filter(|it| (subject.matches)(it, true)).map(|it| &it.rule);
-        Judgement::question(matching, self.firm, grant, |_| {
-            Key::NetAsk.line(&format!("!{}", subject.spelled))
-        })
-    }
-}
-
 /// A destination as a person would write it in a policy.
 fn spell(destination: &Destination) -> String {
     match (&destination.host, destination.port) {
@@ -434,12 +334,4 @@ fn spell(destination: &Destination) -> String {
         (host, port) if Hosts::Loopback.matches(host) => format!("localhost:{port}"),
         _ => destination.to_string(),
     }
-}
-
-fn pin(name: &str, address: &str) -> Result<(HostName, IpAddr), Error> {
-    let address: IpAddr = address.trim().parse().map_err(|_| {
-        Error::new(format!("`{address}` is not an IP address"))
-            .help("for example: hosts = { \"db.example.com\" = \"10.0.0.5\" }")
-    })?;
-    Ok((name.trim().parse()?, address.to_canonical()))
 }

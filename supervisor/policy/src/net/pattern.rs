@@ -78,7 +78,7 @@ impl Hosts {
         }
         if let Ok(address) = text.parse::<IpAddr>() {
             let address = address.to_canonical();
-            let localhost = ["127.0.0.1", "::1"].contains(&address.to_string().as_str());
+            let localhost = Host::Address(address).is_localhost_address();
             return Ok(if localhost { Hosts::Loopback } else { Hosts::Network(address.into()) });
         }
         if let Ok(network) = text.parse::<IpNet>() {
@@ -97,10 +97,7 @@ impl Hosts {
             (Hosts::Public, Host::Name(name)) => !name.is_localhost(),
             (Hosts::Public, Host::Address(address)) => is_public(*address),
             (Hosts::Loopback, Host::Name(name)) => name.is_localhost(),
-            (Hosts::Loopback, Host::Address(IpAddr::V4(address))) => {
-                address.octets() == [127, 0, 0, 1]
-            }
-            (Hosts::Loopback, Host::Address(address)) => address.is_loopback(),
+            (Hosts::Loopback, Host::Address(_)) => host.is_localhost_address(),
             (Hosts::Name(wanted), Host::Name(name)) => wanted == name,
             (Hosts::Under(parent), Host::Name(name)) => name.is_under(parent),
             (Hosts::Network(network), Host::Address(address)) => network.contains(address),

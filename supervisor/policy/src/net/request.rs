@@ -36,9 +36,11 @@ impl RequestPattern {
             _ => (target.trim(), "**"),
         };
         // An encoded slash is part of a name in one reading of a path, and parts two names in another.
-        let path = percent_decode_str(&path.replace("%2F", "{?,/}").replace("%2f", "{?,/}"))
-            .decode_utf8_lossy()
-            .into_owned();
+        let path = path.replace("%2F", "{?,/}").replace("%2f", "{?,/}");
+        // What is encoded is no wildcard. All of a glob's punctuation is in these rows of ASCII.
+        let escape = |path: String, row: &&str| path.replace(row, &format!("\\{row}"));
+        let path = ["%2", "%3", "%5", "%7"].iter().fold(path, escape);
+        let path = percent_decode_str(&path).decode_utf8_lossy();
         Ok(RequestPattern {
             methods: (methods != "*")
                 .then(|| methods.split(',').map(str::to_ascii_uppercase).collect()),

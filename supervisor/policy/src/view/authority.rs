@@ -1,10 +1,9 @@
 //! Where clients look for the authorities that they trust.
 
-use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use crate::Context;
-use crate::exec::{DEFAULT_PATH, find_program};
+use crate::exec::find_program;
 
 /// The host's authorities and the run's own, in a form that some clients read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,8 +35,7 @@ pub(super) fn host_stores(context: &Context) -> impl Iterator<Item = (PathBuf, S
         "/etc/ssl/cert.pem",
         "/etc/ssl/ca-bundle.pem",
     ];
-    let search = context.var("PATH").map_or(OsStr::new(DEFAULT_PATH), |it| it);
-    let on_path = find_program("java".as_ref(), search)
+    let on_path = find_program("java".as_ref(), context.search_path())
         .and_then(|java| Some(java.canonicalize().ok()?.parent()?.parent()?.to_owned()));
     let runtimes = on_path.into_iter().chain(context.var("JAVA_HOME").map(PathBuf::from));
     let java = runtimes.map(|home| (home.join("lib/security/cacerts"), Store::Java));

@@ -227,7 +227,23 @@ impl<'a> Planner<'a> {
 
     pub fn finish(mut self, home: &'a Resolved) -> Result<View, Error> {
         self.links.push(home);
-        // Names are the gateway's to resolve, whatever the host's files say.
+        self.add_name_files();
+        self.hide_sealed();
+        self.drop_baseless_covers()?;
+        self.add_links();
+        let Context { cwd, workspace, .. } = self.context;
+        self.view.cwd =
+            if cwd.starts_with(workspace) || self.view.shows_host(cwd) { cwd } else { workspace }
+                .clone();
+        if self.view.ground(&self.view.cwd) == Ground::Scaffold {
+            self.view.nodes.entry(self.view.cwd.clone()).or_insert(Node::Directory);
+        }
+        self.view.scratch = self.scratch_list();
+        Ok(self.view)
+    }
+
+    /// Names are the gateway's to resolve, whatever the host's files say.
+    fn add_name_files(&mut self) {
         let hosts = format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n");
         for (path, content) in
             [("/etc/hosts", hosts), ("/etc/resolv.conf", format!("nameserver {RESOLVER}\n"))]
@@ -238,6 +254,9 @@ impl<'a> Planner<'a> {
                 self.view.nodes.insert(path.into(), Node::Text { content: content.into() });
             }
         }
+    }
+
+    fn hide_sealed(&mut self) {
         for sealed in self.context.sealed() {
             let path = self.resolver.resolve(&sealed).path;
             self.view.nodes.retain(|node, _| !node.starts_with(&path));
@@ -245,29 +264,35 @@ impl<'a> Planner<'a> {
                 self.view.nodes.insert(path, Node::Empty { writable: false });
             }
         }
-        // Nothing is made on the host, so there a directory can only cover one that exists.
-        let covers: Vec<_> = self
+    }
+
+    /// Nothing is made on the host, so there a directory can only cover one that exists.
+    fn drop_baseless_covers(&mut self) -> Result<(), Error> {
+        let covers = self
             .view
             .nodes
             .iter()
-            .filter(|(_, node)| matches!(node, Node::Empty { .. } | Node::Cache { .. }))
-            .map(|(path, _)| path.clone())
-            .collect();
-        for path in covers {
-            if self.view.ground(&path) == Ground::Host
-                && self.resolver.resolve(&path).kind != Kind::Directory
+            .filter(|(_, node)| matches!(node, Node::Empty { .. } | Node::Cache { .. }));
+        for path in Vec::from_iter(covers.map(|(path, _)| path.clone())) {
+            if self.view.ground(&path) != Ground::Host
+                || self.resolver.resolve(&path).kind == Kind::Directory
             {
-                self.view.nodes.remove(&path);
-                let own = self.reasons.get(&path).filter(|rule| !rule.origin.is_builtin());
-                if let Some(rule) = own.filter(|_| self.view.writes_host(&path)) {
-                    let error = Error::new(format!(
-                        "{} is not a directory, so what is written there would reach the host",
-                        path.display()
-                    ));
-                    return Err(error.help("make it first; it can stay empty").at(&rule.origin));
-                }
+                continue;
+            }
+            self.view.nodes.remove(&path);
+            let own = self.reasons.get(&path).filter(|rule| !rule.origin.is_builtin());
+            if let Some(rule) = own.filter(|_| self.view.writes_host(&path)) {
+                let error = Error::new(format!(
+                    "{} is not a directory, so what is written there would reach the host",
+                    path.display()
+                ));
+                return Err(error.help("make it first; it can stay empty").at(&rule.origin));
             }
         }
+        Ok(())
+    }
+
+    fn add_links(&mut self) {
         for link in self.links.iter().flat_map(|found| &found.links) {
             if self.view.ground(&link.at) == Ground::Scaffold {
                 self.view
@@ -276,15 +301,6 @@ impl<'a> Planner<'a> {
                     .or_insert(Node::Link { target: link.target.clone() });
             }
         }
-        let Context { cwd, workspace, .. } = self.context;
-        self.view.cwd =
-            if cwd.starts_with(workspace) || self.view.shows_host(cwd) { cwd } else { workspace }
-                .clone();
-        if self.view.ground(&self.view.cwd) == Ground::Scaffold {
-            self.view.nodes.entry(self.view.cwd.clone()).or_insert(Node::Directory);
-        }
-        self.view.scratch = self.scratch_list();
-        Ok(self.view)
     }
 
     /// Marks what is the run's own, and unmarks what is the host's within that.

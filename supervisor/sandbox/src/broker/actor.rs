@@ -31,9 +31,13 @@ impl Caller<'_> {
         recent.entry(self.thread).or_insert_with(|| self.name(self.status().ok().as_ref())).clone()
     }
 
-    /// The same for an exec, with its parent. The process's name is about to change.
-    pub fn heir(&self) -> Actor {
+    /// Before an exec goes ahead, which changes the process's name.
+    pub fn forget_names(&self) {
         lock(&self.broker.actors.recent).clear();
+    }
+
+    /// The actor of an exec, with its parent.
+    pub fn heir(&self) -> Actor {
         let status = self.status().ok();
         let actor = self.name(status.as_ref());
         let parent = |status: Option<Status>| {

@@ -146,7 +146,10 @@ impl Caller<'_> {
                 });
             }
             Ok(fd) => return Ok(self.broker.describe(fd, false)?),
-            Err(Errno::NOENT) => return Err(self.broker.absent(base, &at.path)),
+            Err(Errno::NOENT) => {
+                let start = held.and_then(|it| self.broker.name_of(it.as_fd()).ok());
+                return Err(Miss::Absent(start.unwrap_or_default().join(&at.path)));
+            }
             Err(Errno::LOOP | Errno::ACCESS) => {}
             Err(errno) => return Err(errno.into()),
         }
@@ -291,12 +294,6 @@ impl Broker<'_> {
         Ok(OsString::from_vec(name.into_bytes()).into())
     }
 
-    /// For a `path` from `base` that has no symlink on the way.
-    pub(super) fn absent(&self, base: BorrowedFd, path: &Path) -> Miss {
-        let base = path.is_relative().then(|| self.name_of(base).ok());
-        Miss::Absent(base.flatten().unwrap_or_default().join(path))
-    }
-
     pub(super) fn describe(&self, fd: OwnedFd, by_descriptor: bool) -> Result<Found> {
         let path = self.name_of(fd.as_fd())?;
         let mut found = Found { stat: fstat(&fd)?, fd, path, by_descriptor };
@@ -340,7 +337,7 @@ fn is_at_its_path(found: &Found) -> bool {
 }
 
 /// Whether an absolute path has no empty, `.` or `..` component.
-pub fn is_plain(path: &[u8]) -> bool {
+fn is_plain(path: &[u8]) -> bool {
     path[1..].split(|byte| *byte == b'/').all(|name| !matches!(name, b"" | b"." | b".."))
 }
 

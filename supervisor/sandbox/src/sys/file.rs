@@ -33,16 +33,16 @@ pub fn restrict_mounts(tree: impl AsFd, flags: MountAttrFlags) -> Result<()> {
     .map(drop)
 }
 
-/// `openat2` with `OPENAT2_REGULAR`, which fails on any other kind of file without opening it.
-pub fn open_regular(
-    base: BorrowedFd,
-    path: &Path,
-    flags: OFlags,
-    resolve: ResolveFlags,
-) -> Result<OwnedFd> {
+/// `openat2` with `OPENAT2_REGULAR`, which fails on any other kind of file without opening it. It
+/// also fails on any symlink.
+pub fn open_regular(base: BorrowedFd, path: &Path, flags: OFlags) -> Result<OwnedFd> {
     const REGULAR: u64 = 1 << 32;
     // A `struct open_how`: flags, mode, resolve.
-    let how = [u64::from(flags.bits()) | REGULAR, 0, resolve.bits()];
+    let how = [
+        u64::from((flags | OFlags::CLOEXEC).bits()) | REGULAR,
+        0,
+        ResolveFlags::NO_SYMLINKS.bits(),
+    ];
     // SAFETY: the kernel only reads the path and `how`, whose size it is told, and returns a
     // descriptor that nothing else owns.
     path.into_with_c_str(|path| unsafe {

@@ -6,11 +6,10 @@ use std::io;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use caps::{CapSet, Capability};
 use nix::unistd::{self, Gid, Pid, Uid};
 use rustix::thread::{
-    CapabilitySet, CapabilitySets, set_capabilities, set_thread_groups, set_thread_res_gid,
-    set_thread_res_uid,
+    CapabilitySet, CapabilitySets, capabilities, remove_capability_from_bounding_set,
+    set_capabilities, set_thread_groups, set_thread_res_gid, set_thread_res_uid,
 };
 
 /// Another user for root to start a run as.
@@ -61,8 +60,7 @@ impl User {
 /// else can map only their own.
 pub fn map_ids(pid: Pid) -> io::Result<()> {
     let write = |name: &str, text: &str| fs::write(format!("/proc/{pid}/{name}"), text);
-    let can = |capability| caps::has_cap(None, CapSet::Effective, capability).unwrap_or(false);
-    if can(Capability::CAP_SETUID) && can(Capability::CAP_SETGID) {
+    if capabilities(None)?.effective.contains(CapabilitySet::SETUID | CapabilitySet::SETGID) {
         for name in ["uid_map", "gid_map"] {
             let ours = fs::read_to_string(format!("/proc/self/{name}"))?;
             let range = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
@@ -112,7 +110,13 @@ pub fn assume(user: Option<&User>) -> Result<()> {
 
 pub fn keep_only_ptrace() -> Result<()> {
     // With an empty bounding set, not even user 0 regains anything at exec.
-    caps::clear(None, CapSet::Bounding)?;
+    for bit in 0..u64::BITS {
+        match remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
+            // That is past the kernel's last.
+            Err(rustix::io::Errno::INVAL) if bit > 0 => break,
+            removed => removed?,
+        }
+    }
     Ok(hold(CapabilitySet::SYS_PTRACE, CapabilitySet::SYS_PTRACE)?)
 }
 

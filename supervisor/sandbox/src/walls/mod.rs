@@ -2,6 +2,7 @@
 
 pub mod identity;
 pub mod landlock;
+pub mod mounts;
 pub mod network;
 pub mod root;
 pub mod terminal;

@@ -3,25 +3,23 @@
 use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File};
 use std::io::Write;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use agent_run_policy::view::{Ground, Node, View};
 use anyhow::{Context, Result};
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, openat, openat2};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, openat};
 use rustix::io::Errno;
 use rustix::mount::{
-    FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, MoveMountFlags,
-    OpenTreeFlags, UnmountFlags,
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MountPropagationFlags, UnmountFlags,
 };
 
+use super::mounts::{
+    NO_DEVICES, READ_ONLY, attach, clone_tree, file_system, host_tree, make_beneath,
+    make_mount_point, open_beneath,
+};
 use crate::broker::through_proc;
-use crate::sys;
-
-const NO_DEVICES: MountAttrFlags =
-    MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
-const READ_ONLY: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_RDONLY;
 
 /// User 0 can write to these with no capability.
 const KERNEL_SETTINGS: [&str; 5] = ["sys", "sysrq-trigger", "irq", "bus", "fs"];
@@ -142,12 +140,15 @@ impl Builder<'_> {
         at @ (path, name): (&Path, &OsStr),
         node: &Node,
     ) -> Result<()> {
-        let mount_point = |directory| {
-            if ground == Ground::Host { Ok(()) } else { make_mount_point(parent, name, directory) }
+        let mount_point = |directory: bool| match ground {
+            Ground::Host => Ok(()),
+            // It outlives the grant, and must then be a file like any other.
+            Ground::Cache if !directory => seed(parent, name, b""),
+            _ => Ok(make_mount_point(parent, name, directory)?),
         };
 
         let (tree, directory) = match node {
-            Node::Directory => return Ok(mount_point(true)?),
+            Node::Directory => return mount_point(true),
             Node::Link { .. } if ground == Ground::Host => return Ok(()),
             Node::Link { target } => return Ok(rustix::fs::symlinkat(target, parent, name)?),
             Node::Authorities(store) => {
@@ -162,12 +163,7 @@ impl Builder<'_> {
                 (self.text_mount(path, content)?, false)
             }
             Node::Text { content } => return write_new(parent, name, content),
-            Node::Seed { content } => {
-                return match write_new(parent, name, content) {
-                    Err(error) if error.downcast_ref() == Some(&Errno::EXIST) => Ok(()),
-                    written => written,
-                };
-            }
+            Node::Seed { content } => return seed(parent, name, content),
             Node::OwnProgram => match own_program() {
                 Ok(tree) => (tree, false),
                 // It has just been upgraded, or the run's user cannot reach it. A run works without.
@@ -243,92 +239,15 @@ fn empty_mode(path: &Path, writable: bool) -> u32 {
     if writable && shared { 0o1777 } else { 0o755 }
 }
 
+/// Leaves what is there.
+fn seed(directory: &OwnedFd, name: &OsStr, content: &[u8]) -> Result<()> {
+    match write_new(directory, name, content) {
+        Err(error) if error.downcast_ref() == Some(&Errno::EXIST) => Ok(()),
+        written => written,
+    }
+}
+
 fn write_new(directory: &OwnedFd, name: &OsStr, content: &[u8]) -> Result<()> {
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
     Ok(File::from(openat(directory, name, flags, Mode::from(0o644))?).write_all(content)?)
-}
-
-/// Opens a resolved path. A symlink on it was put there since the policy was compiled.
-pub fn open_beneath(base: impl AsFd, path: &Path) -> rustix::io::Result<OwnedFd> {
-    let base = base.as_fd();
-    let within = if std::os::fd::AsRawFd::as_raw_fd(&base) == libc::AT_FDCWD {
-        ResolveFlags::empty()
-    } else {
-        ResolveFlags::IN_ROOT
-    };
-    openat2(
-        base,
-        path,
-        OFlags::PATH | OFlags::CLOEXEC,
-        Mode::empty(),
-        ResolveFlags::NO_SYMLINKS | within,
-    )
-}
-
-/// The same, making the directories that are missing.
-pub fn make_beneath(base: impl AsFd + Copy, path: &Path) -> rustix::io::Result<OwnedFd> {
-    match (open_beneath(base, path), path.parent(), path.file_name()) {
-        (Err(Errno::NOENT), Some(parent), Some(name)) => {
-            make_mount_point(make_beneath(base, parent)?, name, true)?;
-            open_beneath(base, path)
-        }
-        (opened, ..) => opened,
-    }
-}
-
-pub fn make_mount_point(
-    parent: impl AsFd,
-    name: &OsStr,
-    directory: bool,
-) -> rustix::io::Result<()> {
-    let made = match directory {
-        true => rustix::fs::mkdirat(parent, name, Mode::from(0o755)),
-        // Unreadable, so that it cannot pass for an empty file while its mount is being replaced.
-        false => {
-            rustix::fs::mknodat(parent, name, rustix::fs::FileType::RegularFile, Mode::empty(), 0)
-        }
-    };
-    made.or_else(|errno| if errno == Errno::EXIST { Ok(()) } else { Err(errno) })
-}
-
-/// A detached copy of the host's mounts at and beneath `path`.
-pub fn host_tree(path: &Path, writable: bool) -> rustix::io::Result<OwnedFd> {
-    clone_tree(CWD, path, if writable { NO_DEVICES } else { NO_DEVICES | READ_ONLY })
-}
-
-fn clone_tree(
-    base: impl AsFd,
-    path: &Path,
-    restrictions: MountAttrFlags,
-) -> rustix::io::Result<OwnedFd> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE
-        | OpenTreeFlags::OPEN_TREE_CLOEXEC
-        | OpenTreeFlags::AT_EMPTY_PATH
-        | OpenTreeFlags::AT_RECURSIVE;
-    let tree = rustix::mount::open_tree(open_beneath(base, path)?, "", flags)?;
-    sys::file::restrict_mounts(&tree, restrictions)?;
-    Ok(tree)
-}
-
-fn file_system(
-    kind: &str,
-    options: &[(&str, &str)],
-    restrictions: MountAttrFlags,
-) -> rustix::io::Result<OwnedFd> {
-    let context = rustix::mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
-    for (key, value) in options {
-        rustix::mount::fsconfig_set_string(&context, *key, *value)?;
-    }
-    rustix::mount::fsconfig_create(&context)?;
-    rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, restrictions)
-}
-
-/// Mounts `tree` on the entry `name`, which is not followed if it is a symlink.
-pub fn attach(
-    tree: impl AsFd,
-    parent: impl AsFd,
-    name: impl AsRef<OsStr>,
-) -> rustix::io::Result<()> {
-    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    rustix::mount::move_mount(tree, "", parent, name.as_ref(), flags)
 }
