@@ -29,3 +29,14 @@ need_build_tools() {
     rustup toolchain install "1.$wanted"
     export RUSTUP_TOOLCHAIN="1.$wanted"
 }
+
+# Puts Node.js 26 or later on PATH. Debian's own is too old.
+need_node() {
+    PATH=$PWD/target/node/bin:$PATH
+    found=$(node --version 2>/dev/null | tr -d v | cut -d. -f1)
+    [ "${found:-0}" -ge 26 ] && return
+    release=https://nodejs.org/dist/latest-v26.x
+    archive=$(curl --proto =https -sSf $release/SHASUMS256.txt | grep -o 'node-v[0-9.]*-linux-x64.tar.gz')
+    mkdir -p target/node
+    curl --proto =https -sSf "$release/$archive" | tar -xz -C target/node --strip-components=1
+}

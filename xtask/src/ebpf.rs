@@ -53,6 +53,9 @@ fn digest() -> Result<String> {
     files.sort();
     files
         .iter()
-        .map(|file| Ok(format!("{:x}  {}\n", Sha256::digest(fs::read(file)?), file.display())))
+        .map(|file| {
+            let digest = hex::encode(Sha256::digest(fs::read(file)?));
+            Ok(format!("{digest}  {}\n", file.display()))
+        })
         .collect()
 }

@@ -37,7 +37,7 @@ impl Confined {
     #[inline(always)]
     pub fn current() -> Option<Confined> {
         // SAFETY: the helper takes no arguments. A cgroup's place is given up only once it is empty.
-        let place = unsafe { *PLACES.get(bpf_get_current_cgroup_id())? };
+        let place = unsafe { *PLACES.get(&bpf_get_current_cgroup_id())? };
         let pointer = RUNS.get_ptr_mut(place)?;
         // SAFETY: the pointer is to a map value, which outlives the program.
         let (run, generation, reports) = unsafe {

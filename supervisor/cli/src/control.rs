@@ -129,10 +129,8 @@ pub fn order(options: &Options, targets: &Targets, order: &Order, done: &str) ->
             Ok(Obeyed { note, .. }) if options.json => {
                 output.json(&json!({ "run": id, "done": done, "note": note }))?
             }
-            Ok(Obeyed { note, .. }) => output.line(format!(
-                "{done} {id}{}",
-                note.map_or(String::new(), |it| format!(": {it}"))
-            ))?,
+            Ok(Obeyed { note, .. }) => output
+                .line(format!("{done} {id}{}", note.map_or_default(|it| format!(": {it}"))))?,
             Err(error) => failures.push(format!("agent-run: run {id} was not {done}: {error:#}")),
         }
     }

@@ -179,7 +179,7 @@ fn warnings(lesson: &Lesson) -> Vec<String> {
     let withheld = lesson.withheld.iter().map(|(what, (why, fix))| {
         let fix = fix
             .as_ref()
-            .map_or(String::new(), |fix| format!("; to allow it: {}", fix.replace('\n', "; ")));
+            .map_or_default(|fix| format!("; to allow it: {}", fix.replace('\n', "; ")));
         format!("not granted: {what}: {why}{fix}")
     });
     let lifts =

@@ -9,7 +9,7 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use jiff::civil::{DateTime, Weekday};
 use jiff::tz::TimeZone;
-use jiff::{Timestamp, Zoned};
+use jiff::{Timestamp, ZonedDateTime};
 
 use crate::args::Options;
 use crate::source::Source;
@@ -24,13 +24,13 @@ pub struct Runs {
     pub all: bool,
     /// From this time on: 90m, 2027-03-01, "2027-03-01 14:00", yesterday, tuesday
     #[arg(long, value_name = "TIME", value_parser = moment)]
-    since: Option<Zoned>,
+    since: Option<ZonedDateTime>,
     /// Up to this time
     #[arg(long, value_name = "TIME", value_parser = moment)]
-    until: Option<Zoned>,
+    until: Option<ZonedDateTime>,
     /// On this day
     #[arg(long, value_name = "DAY", value_parser = moment, conflicts_with_all = ["since", "until"])]
-    on: Option<Zoned>,
+    on: Option<ZonedDateTime>,
 }
 
 #[derive(Args)]
@@ -60,8 +60,8 @@ fn one_of<T: Copy + Send + Sync>(
 }
 
 /// A day's name means its start, in local time, and the latest such day before today.
-fn moment(text: &str) -> Result<Zoned, String> {
-    let (now, word) = (Zoned::now(), text.trim().to_lowercase());
+fn moment(text: &str) -> Result<ZonedDateTime, String> {
+    let (now, word) = (ZonedDateTime::now(), text.trim().to_lowercase());
     let weekday = Weekday::Monday.cycle_forward().take(7).find(|day| {
         let name = word.trim_start_matches("last ");
         name.len() >= 3 && format!("{day:?}").to_lowercase().starts_with(name)
@@ -74,8 +74,8 @@ fn moment(text: &str) -> Result<Zoned, String> {
         _ => text
             .trim()
             .parse::<Timestamp>()
-            .map(|it| it.to_zoned(TimeZone::system()))
-            .or_else(|_| text.trim().parse::<DateTime>()?.to_zoned(TimeZone::system())),
+            .map(|it| it.to_zoned_datetime(TimeZone::system()))
+            .or_else(|_| text.trim().parse::<DateTime>()?.to_zoned_datetime(TimeZone::system())),
     };
     found.map_err(|_| {
         "give a time such as 90m, 2027-03-01, \"2027-03-01 14:00\", yesterday or tuesday".into()
@@ -114,8 +114,8 @@ impl Runs {
 
     /// With nothing given, this is every run.
     pub fn filter(&self, options: &Options, source: &mut Source) -> Result<Filter> {
-        let day = self.on.as_ref().map(Zoned::start_of_day).transpose()?;
-        let next_day = day.as_ref().map(Zoned::tomorrow).transpose()?;
+        let day = self.on.as_ref().map(ZonedDateTime::start_of_day).transpose()?;
+        let next_day = day.as_ref().map(ZonedDateTime::tomorrow).transpose()?;
         Ok(Filter {
             run: self
                 .run
@@ -123,8 +123,8 @@ impl Runs {
                 .map(|run| source.find(Some(run)))
                 .transpose()?
                 .map(|it| it.start.id),
-            since: day.as_ref().or(self.since.as_ref()).map(Zoned::timestamp),
-            until: next_day.as_ref().or(self.until.as_ref()).map(Zoned::timestamp),
+            since: day.as_ref().or(self.since.as_ref()).map(ZonedDateTime::timestamp),
+            until: next_day.as_ref().or(self.until.as_ref()).map(ZonedDateTime::timestamp),
             ..whose(options)?
         })
     }

@@ -149,7 +149,7 @@ impl Top {
         };
         self.armed = next;
         self.remark =
-            at_once.map_or(String::new(), |(run, order, what)| match source.order(&run, &order) {
+            at_once.map_or_default(|(run, order, what)| match source.order(&run, &order) {
                 Ok(obeyed) => obeyed.note.unwrap_or(format!("done: {what}")),
                 Err(error) => format!("cannot {what}: {error:#}"),
             });

@@ -114,12 +114,10 @@ impl Meters {
 
 /// Also the name of its file, if it has one.
 fn account(policy: &Policy, quota: &Quota) -> String {
-    let workspace = || Sha256::digest(policy.context.workspace.as_os_str().as_encoded_bytes());
-    let among = quota
-        .pool
-        .as_ref()
-        .map_or_else(|| format!("{:.32x}", workspace()), |it| format!("pool-{it}"));
-    let tools = quota.tools.iter().map(|(written, _)| format!("-{:.32x}", Sha256::digest(written)));
+    let digest = |bytes: &[u8]| hex::encode(&Sha256::digest(bytes)[..16]);
+    let workspace = || digest(policy.context.workspace.as_os_str().as_encoded_bytes());
+    let among = quota.pool.as_ref().map_or_else(workspace, |it| format!("pool-{it}"));
+    let tools = quota.tools.iter().map(|(written, _)| format!("-{}", digest(written.as_bytes())));
     let seconds = quota.window.unwrap_or_default().as_secs();
     format!("{among}-{}{}-{seconds}", quota.resource.key(), tools.collect::<String>())
 }

@@ -195,7 +195,7 @@ fn restrict(item: &Node, asks: bool, base: &Tree, draft: &mut Draft) -> Result<(
             asks.then(|| draft.narrow(item, NOT_ASKED));
         }
         ("Bash", Some(pattern)) => {
-            let pattern = pattern.strip_suffix(":*").unwrap_or(pattern);
+            let pattern = pattern.trim_suffix(":*");
             match command::restriction(pattern) {
                 Some(entry) => draft.add(if asks { Key::ExecAsk } else { Key::ExecDeny }, [entry]),
                 None => draft.lose(item, "it is not a program, then plain words"),

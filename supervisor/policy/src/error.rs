@@ -12,7 +12,7 @@ use crate::text::{is_unsafe, printable};
 const QUOTED: usize = 400;
 
 #[derive(Debug, thiserror::Error)]
-#[error("{}{message}", .origin.as_ref().map_or(String::new(), |origin| format!("{origin}: ")))]
+#[error("{}{message}", .origin.as_ref().map_or_default(|origin| format!("{origin}: ")))]
 pub struct Error {
     pub message: String,
     pub help: Option<String>,

@@ -311,9 +311,9 @@ impl<'a> Loader<'a> {
                 files.push(layer.identity.clone());
             }
         }
-        let name = format!("{:x}", Sha256::digest(policy.as_os_str().as_bytes()));
+        let name = hex::encode(Sha256::digest(policy.as_os_str().as_bytes()));
         let store = self.context.state_dir.join("trusted").join(name);
-        Trust { policy, files, store, digest: format!("{:x}", hasher.finalize()) }
+        Trust { policy, files, store, digest: hex::encode(hasher.finalize()) }
     }
 }
 

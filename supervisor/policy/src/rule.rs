@@ -55,8 +55,7 @@ impl Origin {
     }
 
     pub(crate) fn is_in(&self, builtin: &str) -> bool {
-        let name =
-            self.source.name.strip_prefix("builtin/").and_then(|it| it.strip_suffix(".toml"));
+        let name = self.source.name.strip_circumfix("builtin/", ".toml");
         self.source.kind == SourceKind::Builtin && name == Some(builtin)
     }
 

@@ -76,7 +76,7 @@ impl Event {
 
 pub(crate) fn subject<'a>(action: &str, target: &'a str) -> &'a str {
     let host = |destination: &'a str| {
-        let destination = destination.strip_prefix("udp:").unwrap_or(destination);
+        let destination = destination.trim_prefix("udp:");
         destination.rsplit_once(':').map_or(destination, |(host, _)| host.trim_matches(['[', ']']))
     };
     match action {

@@ -35,5 +35,5 @@ pub fn staged(tree: &Tree) -> Option<String> {
     {
         rest = after.get(u32::from_be_bytes([a, b, c, d]) as usize..)?;
     }
-    (rest.len() == 20).then(|| format!("{:x}", digest.finalize()))
+    (rest.len() == 20).then(|| hex::encode(digest.finalize()))
 }

@@ -158,9 +158,9 @@ impl Scan<'_> {
             self.changes.iter().filter_map(added).filter(|it| lost.contains(it)).collect();
         let digest = |tree: &Tree, change: &Change, size: Option<_>| {
             let size = size.filter(|it| sizes.contains(it))?;
-            let mut hasher = Sha256::new();
+            let mut hasher = digest_io::IoWrapper(Sha256::new());
             std::io::copy(&mut tree.file(&change.path).ok()?, &mut hasher).ok()?;
-            Some((size, hasher.finalize()))
+            Some((size, hasher.0.finalize()))
         };
         let mut sources = HashMap::<_, Vec<_>>::new();
         for (at, change) in self.changes.iter().enumerate().rev() {

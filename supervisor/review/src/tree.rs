@@ -26,7 +26,7 @@ impl Tree {
 
     /// The empty path is the top.
     fn beneath(&self, path: &Path, flags: OFlags) -> Result<OwnedFd> {
-        let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
+        let path = if path.is_empty() { Path::new(".") } else { path };
         open(&self.0, path, flags, ResolveFlags::BENEATH)
     }
 

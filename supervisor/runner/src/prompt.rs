@@ -4,6 +4,7 @@
 //! keys that were meant for something else. So a question only rings, and the person calls up the
 //! prompt with a key that the agent never gets. Until it closes, the agent's output waits.
 
+use std::num::NonZeroU16;
 use std::sync::Arc;
 
 use agent_run_daemon::protocol::{Answer, Question};
@@ -70,7 +71,8 @@ impl Prompt {
     }
 
     pub fn resize(&mut self, rows: u16, columns: u16) {
-        self.model.screen_mut().set_size(rows.clamp(2, 1000), columns.clamp(2, 1000));
+        let bounded = |size: u16| NonZeroU16::MIN.saturating_add(size.clamp(2, 1000) - 1);
+        self.model.set_size(bounded(rows), bounded(columns));
     }
 
     /// `by_lines`: the agent only prints, so that one more line disturbs nothing.
@@ -180,6 +182,6 @@ impl Prompt {
         } else {
             NORMAL_SCREEN.into()
         };
-        [GIVE_KEYS_BACK.into(), screen].concat()
+        format!("{GIVE_KEYS_BACK}{screen}").into()
     }
 }

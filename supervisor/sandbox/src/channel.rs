@@ -27,7 +27,7 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
     }
 
     pub fn send(&self, message: &Out, fds: &[BorrowedFd]) -> io::Result<()> {
-        let bytes = postcard::to_stdvec(&(true, message)).map_err(io::Error::other)?;
+        let bytes = postcard::to_vec(&(true, message)).map_err(io::Error::other)?;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {

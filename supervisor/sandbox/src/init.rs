@@ -33,7 +33,7 @@ pub fn raise_descriptor_limit() -> rustix::io::Result<()> {
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
 }
 
-fn confine_and_serve(plan: &Plan, lines: &Lines) -> Result<std::convert::Infallible> {
+fn confine_and_serve(plan: &Plan, lines: &Lines) -> Result<!> {
     let own = [
         Some(lines.control.as_fd()),
         Some(lines.reports.as_fd()),

@@ -91,7 +91,7 @@ impl Remote {
     }
 
     pub fn encode(&self, policy: &Policy) -> Result<File> {
-        Ok(in_memory(&postcard::to_stdvec(policy).context("a path in the policy is not UTF-8")?)?)
+        Ok(in_memory(&postcard::to_vec(policy).context("a path in the policy is not UTF-8")?)?)
     }
 
     /// Every call that is served from now on is judged by the `encoded` policy.

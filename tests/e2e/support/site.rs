@@ -144,7 +144,7 @@ impl Shared {
             .push(format!("{line}\n{headers}\n{}", String::from_utf8_lossy(&body)));
 
         let header =
-            |name| head.headers.get(name).map_or(String::new(), |it| it.to_str().unwrap().into());
+            |name| head.headers.get(name).map_or_default(|it| it.to_str().unwrap().to_owned());
         let (credentials, query) =
             (header("authorization"), head.uri.query().unwrap_or_default().to_owned());
         let whole = |bytes: Vec<u8>| Full::new(bytes.into()).boxed_unsync();

@@ -63,7 +63,8 @@ impl Session {
     pub fn shows(&mut self, keys: &str, text: &str) {
         self.master.write_all(keys.as_bytes()).unwrap();
         eventually(text, || {
-            let mut model = vt100::Parser::new(40, 200, 0);
+            let [rows, columns] = [40, 200].map(|it| std::num::NonZeroU16::new(it).unwrap());
+            let mut model = vt100::Parser::new(rows, columns, 0);
             model.process(self.screen.lock().unwrap().as_bytes());
             model.screen().contents().contains(text)
         });

@@ -179,7 +179,7 @@ fn the_host_can_require_the_daemon() {
     root("systemctl stop agent-run.socket agent-run.service");
     let without = Ran::of(lab.command("agent-run").args(["--", "true"]));
     root("rm -r /etc/agent-run");
-    assert!(matches!(with_daemon, (0, 1..)));
+    std::assert_matches!(with_daemon, (0, 1..));
     without.exits(125).says(&["host.toml:2", "the daemon is required"]);
 }
 

@@ -48,7 +48,7 @@ const PEERS: [(&str, bool, &str); 6] = [
     (
         "nono",
         false,
-        "run --silent --block-net --allow HOME/project --read HOME/.rustup --read /etc --read /usr --",
+        "run --silent --block-net --allow HOME/project --allow /tmp --read HOME/.rustup --read /etc --read /usr --",
     ),
     ("codex", true, "sandbox -P bench --"),
     ("srt", true, "--settings HOME/srt.json --"),

@@ -111,7 +111,7 @@ impl Bench {
         let mut command = Command::new(line[0]);
         command.args(&line[1..]).current_dir(&self.workspace).stdin(Stdio::null());
         command.env_clear().env("HOME", self.home.path()).env("NONO_NO_UPDATE_CHECK", "1");
-        command.env("PATH", format!("/usr/bin:/bin:{}", self.path(".rustup/bin")));
+        command.env("PATH", format!("/usr/local/bin:/usr/bin:/bin:{}", self.path(".rustup/bin")));
         if self.root {
             command.uid(NOBODY).gid(NOBODY);
         }

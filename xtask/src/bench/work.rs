@@ -14,7 +14,7 @@ for n in range(20000):
     path.write_text('hay\n' * 200 + 'needle\n')" && tar cf tree.tar tree"#;
 
 const REAL_TREE: &str = "[ -e real ] || { mkdir real; cd real; git init -q
-    cp -r /usr/include /usr/lib/python3* /usr/lib/node_modules .; git add -A
+    cp -r /usr/include /usr/lib/python3* $(npm root -g) .; git add -A
     git -c user.name=a -c user.email=a@example.com -c gc.auto=0 commit -qm all; sleep 1; git status -s; }";
 
 const CPP: &str = r#"printf '#include <%s>\n' iostream map >main.cpp
@@ -29,7 +29,7 @@ const CRATES: &str = r#"mkdir crates; cd crates
     done"#;
 
 /// npm itself is a real package that bundles its dependencies, so no registry is needed.
-const PACKAGE: &str = "tar czf npm.tgz --transform s,^npm,package, -C /usr/lib/node_modules npm";
+const PACKAGE: &str = "tar czf npm.tgz --transform s,^npm,package, -C $(npm root -g) npm";
 
 /// Its name, what prepares it, and what is timed.
 const WORKLOADS: [(&str, &str, &str); 10] = [

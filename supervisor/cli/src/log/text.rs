@@ -25,7 +25,7 @@ pub fn outcome(run: &Run) -> String {
 }
 
 pub fn headline(run: &Run, zone: &TimeZone) -> String {
-    let name = run.start.name.as_ref().map_or(String::new(), |name| format!(" ({name})"));
+    let name = run.start.name.as_ref().map_or_default(|name| format!(" ({name})"));
     let started = local(run.start.started, zone, "%F %T");
     format!(
         "run {}{name}  {started}  {}  {}  {}",

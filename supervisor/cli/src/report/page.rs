@@ -69,9 +69,9 @@ pub fn render(digest: &Digest) -> String {
 
 impl Page<'_> {
     fn period(&self) -> String {
-        let [from, to] =
-            [self.digest.span.0, self.digest.span.1].map(|it| it.to_zoned(self.zone.clone()));
-        let place = self.workspace.as_ref().map_or(String::new(), |it| format!(", in {it}"));
+        let [from, to] = [self.digest.span.0, self.digest.span.1]
+            .map(|it| it.to_zoned_datetime(self.zone.clone()));
+        let place = self.workspace.as_ref().map_or_default(|it| format!(", in {it}"));
         format!(
             "{} to {}{place}",
             from.strftime("%A %F %T"),
@@ -270,7 +270,7 @@ impl Page<'_> {
         let row = |run: &Run| {
             let start = &run.start;
             let digest =
-                start.policy_digest.map_or(String::new(), |digest| format!("digest {digest:.16}"));
+                start.policy_digest.map_or_default(|digest| format!("digest {digest:.16}"));
             [
                 tag(
                     "div class=tight",

@@ -27,7 +27,7 @@ pub fn shown(changes: &[Change], fold_git: bool) -> (Vec<&Change>, u64) {
 }
 
 fn spelled(path: &Path) -> String {
-    if path.as_os_str().is_empty() { ".".into() } else { text(path.as_os_str().as_bytes()) }
+    if path.is_empty() { ".".into() } else { text(path.as_os_str().as_bytes()) }
 }
 
 fn fate(change: &Change) -> &'static str {

@@ -60,7 +60,7 @@ pub fn load(name: &str, capacity: Capacity) -> Result<(Pins, Diagnostics)> {
     let btf = Btf::parse(&raw, aya::Endianness::default())?;
     let offsets = offsets::read(&raw)?;
     let mut ebpf = EbpfLoader::new()
-        .btf(Some(&btf))
+        .btf(&btf)
         .override_global("OFFSETS", bytemuck::bytes_of(&offsets), true)
         .map_max_entries("PLACES", capacity.runs)
         .map_max_entries("RUNS", capacity.runs)

@@ -40,7 +40,7 @@ type Diagnostics = EbpfLogger<&'static dyn log::Log>;
 
 /// Names the programs that this build has, and so the layout of their tables.
 pub fn edition() -> String {
-    format!("{:.16x}", Sha256::digest(include_bytes!("../../../../ebpf/agent-run.bpf.sha256")))
+    hex::encode(&Sha256::digest(include_bytes!("../../../../ebpf/agent-run.bpf.sha256"))[..8])
 }
 
 /// A policy, as the programs need it.
@@ -173,7 +173,7 @@ impl Kernel {
         let place = after - 1;
         table::write(&self.runs, place as usize * size_of::<Run>(), cast_slice(&[run]))?;
         self.pins.hold(cgroup)?;
-        self.places.insert(id, place, 0)?;
+        self.places.insert(&id, &place, 0)?;
         self.enrolled.insert(id, (place, run));
         Ok(())
     }

@@ -58,7 +58,7 @@ struct Daemon {
 }
 
 /// Returns only on failure.
-pub fn serve(settings: Settings) -> Result<std::convert::Infallible> {
+pub fn serve(settings: Settings) -> Result<!> {
     ensure!(rustix::process::geteuid().is_root(), "the daemon takes root");
     let state = Path::new(DAEMON_STATE);
     Record::prepare(state)?;
@@ -92,7 +92,7 @@ pub fn serve(settings: Settings) -> Result<std::convert::Infallible> {
         std::thread::Builder::new().spawn(move || job(&daemon))?;
     }
     log::info!("ready, with {} live runs", lock(&daemon.runs).len());
-    _ = sd_notify::notify(false, &[NotifyState::Ready]);
+    _ = sd_notify::notify(&[NotifyState::Ready]);
     loop {
         let served = listener
             .accept()
@@ -158,7 +158,7 @@ impl Daemon {
         loop {
             self.sweep();
             kernel::sweep();
-            _ = sd_notify::notify(false, &[NotifyState::Watchdog]);
+            _ = sd_notify::notify(&[NotifyState::Watchdog]);
             std::thread::sleep(TICK);
         }
     }

@@ -74,9 +74,8 @@ impl Declaration {
             ["agent-run.socket".into()].into_iter().chain(self.needs.iter().map(unit)),
         )
         .join(" ");
-        let wants = health
-            .as_ref()
-            .map_or(String::new(), |_| format!("Wants={}\n", instance(&timer, "%i")));
+        let wants =
+            health.as_ref().map_or_default(|_| format!("Wants={}\n", instance(&timer, "%i")));
         let policies = self.policy.iter().flat_map(|policy| ["--policy", policy]);
         let options = line(
             ["--service", "--name", name, "--workspace", workspace].into_iter().chain(policies),

@@ -165,7 +165,7 @@ impl Connection {
         }
         let normalised = UrlPath::parse(head.uri.path()).and_then(|path| {
             let mut uri = head.uri.clone().into_parts();
-            let query = head.uri.query().map_or(String::new(), |query| format!("?{query}"));
+            let query = head.uri.query().map_or_default(|query| format!("?{query}"));
             uri.path_and_query = Some(format!("{}{query}", path.normal).parse().ok()?);
             Some((Uri::from_parts(uri).ok()?, path))
         });

@@ -47,7 +47,7 @@ impl Lane {
     ) -> Result<(Lane, Option<Unstored>), Error> {
         let mut key = Key(Sha256::new());
         (FORMAT, LISTS, env!("CARGO_PKG_VERSION"), patterns).hash(&mut key);
-        let path = cache.join(format!("{:x}", key.0.finalize()));
+        let path = cache.join(hex::encode(key.0.finalize()));
         if let Some(lane) = Lane::read(&path) {
             return Ok((lane, None));
         }

@@ -54,7 +54,7 @@ impl Automaton {
     pub(crate) fn walk_into(&self, path: &Path) -> Walk {
         let bytes = path.as_os_str().as_bytes();
         let mut walk = Walk::new(self.start);
-        for &byte in bytes.strip_suffix(b"/").unwrap_or(bytes) {
+        for &byte in bytes.trim_suffix(b"/") {
             walk.step(self, byte);
         }
         walk

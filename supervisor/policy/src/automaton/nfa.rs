@@ -63,7 +63,7 @@ impl Nfa {
 
     pub fn add(&mut self, glob: &PathGlob, list: List, entry: Entry) {
         let prefix = glob.prefix.as_os_str().as_bytes();
-        let prefix = prefix.strip_suffix(b"/").unwrap_or(prefix);
+        let prefix = prefix.trim_suffix(b"/");
         let mut at = prefix.iter().fold(Nfa::ROOT, |at, &byte| self.follow(at, Token::Byte(byte)));
         let mut after_any = false;
         for part in &glob.rest {

@@ -73,7 +73,7 @@ pub(crate) fn complete(
     context: &Context,
 ) -> Result<Vec<Given>, Error> {
     let builtins = sources.iter().filter(|source| source.kind == SourceKind::Builtin);
-    let names = builtins.filter_map(|it| it.name.strip_prefix("builtin/")?.strip_suffix(".toml"));
+    let names = builtins.filter_map(|it| it.name.strip_circumfix("builtin/", ".toml"));
     // Not on PATH itself, where a folder called `claude` would be taken for the program.
     let (mut given, own) = (Vec::new(), PathBuf::from(inside::DIRECTORY).join("for"));
     for name in names.map(String::from).collect::<Vec<_>>() {

@@ -23,7 +23,7 @@ struct Registry {
 impl Registry {
     fn parse(url: &str) -> Option<Registry> {
         let (scheme, rest) = url.trim().trim_matches(['"', '\'']).split_once("://")?;
-        let port = match scheme.strip_prefix("sparse+").unwrap_or(scheme) {
+        let port = match scheme.trim_prefix("sparse+") {
             "https" => 443,
             "http" => 80,
             _ => return None,
@@ -174,8 +174,7 @@ pub(super) fn rust(found: &mut Findings, context: &Context) {
         }
     }
     for name in context.env.keys().filter_map(|name| name.to_str()) {
-        if let Some(called) =
-            name.strip_prefix("CARGO_REGISTRIES_").and_then(|it| it.strip_suffix("_INDEX"))
+        if let Some(called) = name.strip_circumfix("CARGO_REGISTRIES_", "_INDEX")
             && let Some(registry) = variable(name, context).and_then(Registry::parse)
         {
             kept["registries"][&called.to_lowercase().replace('_', "-")]["index"] =

@@ -264,7 +264,7 @@ impl Lists {
 
 /// The line that takes this program out of `rule`.
 fn lift(rule: &Rule, call: &Invocation, files: &FileRules) -> String {
-    let words = rule.text.split_once(' ').map_or(String::new(), |(_, words)| format!(" {words}"));
+    let words = rule.text.split_once(' ').map_or_default(|(_, words)| format!(" {words}"));
     rule.key.line(&format!("!{}{words}", spell_call(call, files)))
 }
 

@@ -152,7 +152,7 @@ impl FileRules {
     pub fn spell(&self, path: &Path) -> String {
         let glob = |path: &Path| escape(path.as_os_str().as_bytes());
         match (path.strip_prefix(&self.workspace), path.strip_prefix(&self.home)) {
-            (Ok(inside), _) if inside.as_os_str().is_empty() => ".".into(),
+            (Ok(inside), _) if inside.is_empty() => ".".into(),
             (Ok(inside), _) => glob(inside),
             (_, Ok(inside)) => format!("~/{}", glob(inside)),
             _ => glob(path),

@@ -36,8 +36,7 @@ impl Setting {
         let quote = |text: &str| {
             format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
         };
-        let subsection =
-            self.subsection.as_deref().map_or(String::new(), |it| format!(" {}", quote(it)));
+        let subsection = self.subsection.as_deref().map_or_default(|it| format!(" {}", quote(it)));
         format!("[{}{subsection}]\n\t{} = {}\n", self.section, self.name, quote(self.text()))
     }
 }
@@ -50,7 +49,7 @@ pub fn parse(bytes: &[u8]) -> Option<Vec<Setting>> {
     if text.contains(|c: char| c.is_ascii_control() && c != '\n' && c != '\t') {
         return None;
     }
-    let mut input = text.strip_prefix('\u{feff}').unwrap_or(&text).chars().peekable();
+    let mut input = text.trim_prefix('\u{feff}').chars().peekable();
     let (mut settings, mut header) = (Vec::new(), None);
     while let Some(&c) = input.peek() {
         match c {

@@ -182,10 +182,8 @@ impl Lesson {
             let Some((key, entry)) = line.split_once(" = [") else { continue };
             let ((section, key), entry) =
                 (key.split_once('.').unwrap_or_default(), &entry[..entry.len() - 1]);
-            let note = self
-                .lifts
-                .get(line)
-                .map_or(String::new(), |at| format!(" # lifts {}", printable(at)));
+            let note =
+                self.lifts.get(line).map_or_default(|at| format!(" # lifts {}", printable(at)));
             lists
                 .entry(section)
                 .or_default()

@@ -30,7 +30,7 @@ impl FromStr for HostName {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<HostName, Error> {
-        let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
+        let name = text.trim_suffix('.').to_ascii_lowercase();
         let is_label = |label: &str| {
             (1..=63).contains(&label.len())
                 && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))

@@ -108,7 +108,7 @@ impl<'a> Planner<'a> {
         let name = |path: &Path| {
             let readable: String =
                 path.file_name().unwrap_or_default().to_string_lossy().chars().take(40).collect();
-            format!("{readable}-{:.16x}", Sha256::digest(path.as_os_str().as_bytes()))
+            format!("{readable}-{}", hex::encode(&Sha256::digest(path.as_os_str().as_bytes())[..8]))
         };
         self.context.cache_dir.join(name(&self.context.workspace) + CACHE_MARK).join(name(path))
     }

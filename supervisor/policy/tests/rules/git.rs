@@ -54,7 +54,7 @@ proptest::proptest! {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, &text).unwrap();
         let theirs = Command::new("git").args(["config", "--list", "-z", "--file"]).arg(file.path()).output().unwrap();
-        let line = |it: &config::Setting| format!("{}{}\0", it.key(), it.value.as_ref().map_or(String::new(), |value| format!("\n{value}")));
+        let line = |it: &config::Setting| format!("{}{}\0", it.key(), it.value.as_ref().map_or_default(|value| format!("\n{value}")));
         assert!(theirs.status.success(), "{text:?}");
         assert_eq!(ours.iter().map(line).collect::<String>(), String::from_utf8(theirs.stdout).unwrap(), "{text:?}");
     }

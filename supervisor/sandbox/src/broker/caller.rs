@@ -38,9 +38,7 @@ pub struct Status(String);
 
 impl Status {
     pub fn of(broker: &Broker, thread: Pid) -> Result<Status> {
-        broker
-            .read_proc(thread, "status")
-            .map(|bytes| Status(String::from_utf8_lossy(&bytes).into()))
+        broker.read_proc(thread, "status").map(|bytes| Status(String::from_utf8_lossy_owned(bytes)))
     }
 
     pub fn text(&self, field: &str) -> Option<&str> {
@@ -75,7 +73,7 @@ impl<'c> Caller<'c> {
 
     /// Fails once the caller has died, after which its thread id may be another's.
     pub fn still_waits(&self) -> Result<()> {
-        if self.broker.listener.is_waiting(self.id) { Ok(()) } else { Err(Errno::SRCH) }
+        self.broker.listener.is_waiting(self.id).ok_or(Errno::SRCH)
     }
 
     pub fn read_into(&self, address: u64, buffer: &mut [u8]) -> Result<()> {

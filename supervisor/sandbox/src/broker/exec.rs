@@ -45,7 +45,7 @@ impl Caller<'_> {
         // The name under which a script's interpreter is told to open it.
         let called = match at.directory {
             fd if fd == libc::AT_FDCWD || at.path.is_absolute() => at.path.clone(),
-            fd if at.path.as_os_str().is_empty() => format!("/dev/fd/{fd}").into(),
+            fd if at.path.is_empty() => format!("/dev/fd/{fd}").into(),
             fd => Path::new(&format!("/dev/fd/{fd}")).join(&at.path),
         };
         let outcome =
@@ -140,9 +140,7 @@ impl Caller<'_> {
                 .filter_map(|line| Some(&line[line.iter().position(|byte| *byte == b'/')?..]));
             self.judge_loaders(
                 names
-                    .map(|name| {
-                        OsStr::from_bytes(name.strip_suffix(DELETED).unwrap_or(name)).into()
-                    })
+                    .map(|name| OsStr::from_bytes(name.trim_suffix(DELETED)).into())
                     .filter(|path| *path != image.file),
                 &mut outcome,
             );
@@ -187,7 +185,7 @@ impl Caller<'_> {
     fn image(&self, pid: Pid) -> Result<(Found, Image)> {
         let file = self.broker.executable(pid)?;
         let line = self.broker.read_proc(pid, "cmdline")?;
-        let args = line.strip_suffix(&[0]).unwrap_or(&line).split(|byte| *byte == 0).skip(1);
+        let args = line.trim_suffix(&[0]).split(|byte| *byte == 0).skip(1);
         let image = Image {
             file: file.path.clone(),
             args: args.map(|arg| OsStr::from_bytes(arg).into()).collect(),

@@ -165,7 +165,7 @@ impl Caller<'_> {
 
     /// Like [`Caller::find`], with the `AT_SYMLINK_NOFOLLOW` and `AT_EMPTY_PATH` of `flags`.
     pub fn find_with(&self, at: &At, flags: i32) -> std::result::Result<Found, Miss> {
-        if flags & libc::AT_EMPTY_PATH != 0 && at.path.as_os_str().is_empty() {
+        if flags & libc::AT_EMPTY_PATH != 0 && at.path.is_empty() {
             return Ok(self.broker.describe(self.directory(at.directory)?, true)?);
         }
         self.find(at, flags & libc::AT_SYMLINK_NOFOLLOW == 0)

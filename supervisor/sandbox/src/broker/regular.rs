@@ -27,7 +27,7 @@ impl Caller<'_> {
         if !self.broker.opens_regular
             || self.policy.level == Level::All
             || !is_direct
-            || at.path.as_os_str().is_empty()
+            || at.path.is_empty()
         {
             return None;
         }
