@@ -111,6 +111,15 @@ fn log_shows_runs_and_their_events() {
 }
 
 #[test]
+fn a_program_is_recorded_by_the_name_that_it_has_at_the_time() {
+    let lab = Lab::new();
+    lab.python(
+        "import ctypes\nopen('a', 'w')\nctypes.CDLL(None).prctl(15, b'renamed')\nopen('b', 'w')",
+    );
+    assert_eq!(lab.logged(&["--action", "write"], &["program"]), ["python3", "renamed"]);
+}
+
+#[test]
 fn the_summary_folds_repeats_and_quiet_leaves_it_out() {
     let lab = Lab::new();
     let ran = lab.sh("no cat .env .env .env 2>/dev/null").exits(0).says(&[

@@ -109,6 +109,14 @@ fn a_reply_that_cannot_be_read_is_withheld() {
 }
 
 #[test]
+fn a_reply_with_more_calls_than_can_be_recorded_is_withheld() {
+    let (lab, _model) = setting("");
+    assert_eq!(run(&lab, "ask $(seq -f refund-%g 1025)"), "403\n");
+    assert_eq!(run(&lab, "ask $(seq -f refund-%g 1024)"), "200\n");
+    assert_eq!(recorded(&lab, "tool").len(), 1024);
+}
+
+#[test]
 fn tools_that_the_provider_hosts_are_judged_in_the_request() {
     let (lab, model) = setting(
         "tools.allow = ['web_search', 'google_search', { tool = 'mcp', when = { url = { eq = 'https://good.test' } } }]",

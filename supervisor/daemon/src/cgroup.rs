@@ -111,11 +111,11 @@ impl Cgroup {
         }
     }
 
-    /// Returns once every process has stopped, or has had a second to.
     pub fn is_asked_to_freeze(&self) -> bool {
         self.get("cgroup.freeze").trim() == "1"
     }
 
+    /// Returns once every process has stopped, or has had a second to.
     pub fn freeze(&self, frozen: bool) -> Result<()> {
         self.set("cgroup.freeze", u8::from(frozen))?;
         for _ in (0..1000).take_while(|_| frozen && self.counter("cgroup.events", "frozen") == 0) {

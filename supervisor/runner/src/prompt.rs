@@ -6,9 +6,11 @@
 
 use std::num::NonZeroU16;
 use std::sync::Arc;
+use std::time::Duration;
 
 use agent_run_daemon::protocol::{Answer, Question};
 use agent_run_policy::printable;
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::approvals::summary;
 use crate::control::user_name;
@@ -26,6 +28,8 @@ const ALTERNATE_SCREEN: &str = "\x1b[?1049h";
 const NORMAL_SCREEN: &str = "\x1b[?1049l";
 const SET_TITLE: &str = "\x1b[22;0t\x1b]2;agent-run has a question: press Ctrl-]\x07";
 const RESTORE_TITLE: &str = "\x1b[23;0t";
+
+const MOST_PER_READ: Duration = Duration::from_millis(10);
 
 const CHOICES: [(u8, Answer, &str); 4] = [
     (b'y', Answer::Once, "yes, once"),
@@ -66,8 +70,15 @@ impl Prompt {
         self.model.screen().alternate_screen()
     }
 
+    /// A few bytes can ask for millions of cells. The model then misses the rest, and keys, signals
+    /// and limits are not held up.
     pub fn overhear(&mut self, output: &[u8]) {
-        self.model.process(output);
+        let spent =
+            || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+        let enough = spent() + MOST_PER_READ;
+        for piece in output.chunks(128).take_while(|_| spent() < enough) {
+            self.model.process(piece);
+        }
     }
 
     pub fn resize(&mut self, rows: u16, columns: u16) {

@@ -140,7 +140,8 @@ fn what_a_client_sends_is_not_believed_and_what_it_takes_is_bounded() {
         assert!(answer.starts_with("{\"error\"") && answer.contains(error), "{answer}");
     }
     // A policy is shown only through a run that had it.
-    let digest = alice.cli(&["log", "--runs", "--json"]).json()[0]["policy_digest"].to_string();
+    let runs = alice.cli(&["log", "--runs", "--json"]).json();
+    let digest = runs.iter().find(|run| run["id"] == id).unwrap()["policy_digest"].to_string();
     for (digest, is_shown) in [(digest, true), (format!("\"{}\"", "0".repeat(64)), false)] {
         let query = format!(r#"{{"query":{{"policy":{{"run":{id},"digest":{digest}}}}}}}"#);
         writeln!(&stream, "{}", request(&query)).unwrap();

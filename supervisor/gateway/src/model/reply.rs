@@ -145,7 +145,7 @@ impl Reply {
         self.bill = None;
         let mut calls = self.dialect.calls(messages);
         if calls.len() > MAX_CALLS {
-            self.unreadable("it has too many tool calls")?;
+            return Err(self.refuse("it has too many tool calls"));
         }
         for call in &mut calls {
             let called = self.referee.call_tool(&call.name, &call.arguments, Via::Reply).await;

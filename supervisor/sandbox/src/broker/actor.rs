@@ -1,6 +1,6 @@
 //! Naming the process behind a call, for the record.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::Mutex;
 
 use nix::unistd::Pid;
@@ -11,29 +11,17 @@ use crate::Actor;
 
 /// Past this many processes, those that have ended are forgotten.
 const MAX_KNOWN: usize = 1 << 16;
-const MAX_RECENT: usize = 128;
 const MAX_FORKS: usize = 64;
 
 #[derive(Default)]
 pub struct Actors {
-    /// The threads that have been named since the last exec. Each takes a read of `/proc`.
-    recent: Mutex<HashMap<Pid, Actor>>,
     /// The processes that have run a program, as opposed to being a fork of one that has.
     known: Mutex<HashSet<u32>>,
 }
 
 impl Caller<'_> {
     pub fn actor(&self) -> Actor {
-        let mut recent = lock(&self.broker.actors.recent);
-        if recent.len() == MAX_RECENT {
-            recent.clear();
-        }
-        recent.entry(self.thread).or_insert_with(|| self.name(self.status().ok().as_ref())).clone()
-    }
-
-    /// Before an exec goes ahead, which changes the process's name.
-    pub fn forget_names(&self) {
-        lock(&self.broker.actors.recent).clear();
+        self.name(self.status().ok().as_ref())
     }
 
     /// The actor of an exec, with its parent.

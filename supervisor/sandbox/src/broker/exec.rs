@@ -55,12 +55,10 @@ impl Caller<'_> {
         let is_walled =
             self.broker.uses_ebpf && !self.policy.exec.needs_broker() && !self.policy.holds_reads();
         if outcome.judgement.blocks(self.policy.audits()) || is_walled {
-            self.forget_names();
             return self.record_exec(actor, outcome).map(|()| Reply::Proceed);
         }
 
         self.trigger(outcome.triggers, Action::Exec, &outcome.subject.line())?;
-        self.forget_names();
         (self.worker.relieve)();
         let held = self.broker.reaper.hold();
         let options = ptrace::Options::PTRACE_O_TRACEEXEC | ptrace::Options::PTRACE_O_EXITKILL;

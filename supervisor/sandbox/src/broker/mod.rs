@@ -3,7 +3,7 @@
 //! The agent's other threads can rewrite a call's arguments, and move files, at any moment. So the
 //! broker copies the arguments once, resolves them to descriptors, judges what those descriptors
 //! are, and acts on the same descriptors. A call is let through to the kernel only where the walls
-//! make every possible rewriting harmless.
+//! make every possible rewriting harmless. [`regular`] has a shorter way for the commonest open.
 
 mod actor;
 mod arguments;
