@@ -40,7 +40,8 @@ const PEERS: [(&str, bool, &str); 6] = [
     (
         "syd",
         true,
-        "-poff -pnopie -pnomem -pquiet -msandbox/read,write,create,delete,rename,exec,net:on \
+        "-poff -pnopie -pnomem -pquiet -mtrace/allow_unsafe_exec_libc:1 -mtrace/allow_unsafe_filename:1 \
+         -msandbox/read,write,create,delete,rename,exec,net:on \
          -mallow/read,exec+/*** -mallow/write,create,delete,rename+HOME/project/*** \
          -mallow/write,create,delete,rename+/tmp/*** -mallow/write,create+/dev/null -mallow/write,create+!** \
          -mallow/net/bind+!unnamed -mallow/net/connect+!unnamed -mdeny/read,write+/**/.env --",
