@@ -16,6 +16,8 @@ const DIRECTORY: &str = "target/vm";
 const VERDICT: &str = "agent-run-vm: exit ";
 const DECIDERS: [&str; 3] = ["ebpf", "daemon", "broker"];
 const MINUTES: u32 = 30;
+/// Above all, QEMU translates a program again at each new address, which makes a launch three times as slow.
+const QUICK: &str = "norandmaps mitigations=off init_on_alloc=0 randomize_kstack_offset=off";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -159,10 +161,7 @@ impl Guest<'_> {
             .arg(format!("id=disk,if=none,format=raw,cache=unsafe,file={}", disk.display()))
             .arg("-kernel")
             .arg(image)
-            .args([
-                "-append",
-                &format!("console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off {start}"),
-            ]);
+            .args(["-append", &format!("console=ttyS0 quiet loglevel=3 panic=-1 {QUICK} {start}")]);
         Ok((qemu, files))
     }
 
